@@ -1,0 +1,61 @@
+"""Helpers that let one formula run on JAX arrays and, for small jobs and merges, on float64 NumPy."""
+
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Array: TypeAlias = Any  # a NumPy or JAX array
+PyTree: TypeAlias = Any
+
+
+def namespace(*trees: PyTree) -> Any:
+    """`jax.numpy` if any leaf is a JAX array or tracer, else `numpy`."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def constant(x: Array) -> Array:
+    """`x`, hidden from differentiation."""
+    return jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x
+
+
+def divide(top: Array, bottom: Array) -> Array:
+    """`top / bottom`, and 0 where `bottom` is 0, with finite gradients there."""
+    xp = namespace(top, bottom)
+    empty = bottom == 0
+    return xp.where(empty, 0, top / xp.where(empty, 1, bottom))
+
+
+def sqrt(x: Array) -> Array:
+    """A square root whose gradient at 0 is 0."""
+    xp = namespace(x)
+    return xp.where(x <= 0, 0, xp.sqrt(xp.where(x <= 0, 1, x)))
+
+
+def log(x: Array) -> Array:
+    """A logarithm that takes 0 to -inf with no warning and a finite gradient."""
+    xp = namespace(x)
+    with np.errstate(invalid="ignore"):
+        return xp.where(x == 0, -np.inf, xp.log(xp.where(x == 0, 1, x)))
+
+
+def sum_by(index: Array, values: Array, size: int) -> Array:
+    """The sum of `values` [n] at each `index` in [0, size)."""
+    if namespace(index, values) is np:
+        return np.bincount(index, values, size)
+    return jax.ops.segment_sum(values, index, size)
+
+
+def mix_bits(x: Array) -> Array:
+    """A well-spread uint32 hash of uint32 values: randomness that ignores order, blocks and devices."""
+    for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
+        x = (x ^ (x >> np.uint32(shift))) * np.uint32(factor)
+    return x ^ (x >> np.uint32(16))
+
+
+def hash_ids(ids: np.ndarray, seed: int) -> np.ndarray:
+    """A uint32 hash of 64-bit ids, different for each seed."""
+    ids = np.asarray(ids, np.int64)
+    salt = mix_bits(np.array([(seed * 2 + 1) % 2**32], np.uint32))
+    return mix_bits(mix_bits((ids >> 32).astype(np.uint32) ^ salt) ^ ids.astype(np.uint32))

@@ -1,0 +1,15 @@
+"""The one error that bad input raises."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """Input that cannot be used. The message names the cause and the place."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about a misspelt name: the nearest known one, or else all of them."""
+    names = list(known)
+    near = get_close_matches(word, names, n=1)
+    return f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(names)}."

@@ -1,0 +1,106 @@
+"""A log's real steps, end to end, in host memory: the layout whose cost ignores the longest episode."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from ope_jax.core.arrays import PyTree, hash_ids
+from ope_jax.core.episodes import PER_EPISODE, PER_STEP, Episodes, Fields
+
+
+@dataclass(frozen=True)
+class Steps(Fields):
+    """The fields of `Episodes` as NumPy arrays, with [N, H, ...] flattened to the T real steps [T, ...]."""
+
+    numbers: np.ndarray | None = None  # [N] each episode's place in the whole log, if this is a part of it
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """[N] where each episode begins."""
+        return np.cumsum(self.lengths, dtype=np.int64) - self.lengths
+
+    @cached_property
+    def episode(self) -> np.ndarray:
+        """[T] the episode of each step."""
+        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+
+    @cached_property
+    def step(self) -> np.ndarray:
+        """[T] the place of each step in its episode."""
+        return spans(np.zeros_like(self.starts), self.lengths)
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """[N] each episode's place in the whole log."""
+        return np.arange(len(self.lengths)) if self.numbers is None else self.numbers
+
+    @property
+    def units(self) -> np.ndarray:
+        """[N] integer id of the independent unit that each episode belongs to."""
+        return self.places if self.clusters is None else self.clusters
+
+    def folds(self, count: int, seed: int) -> np.ndarray:
+        """[N] a random fold for each episode, the same in any batching; a cluster stays in one fold."""
+        # Each run of `count` ids is dealt round from a random start, which keeps the folds even.
+        return (self.units % count + hash_ids(self.units // count, seed)) % count
+
+    def where(self, rows: np.ndarray) -> np.ndarray:
+        """The positions among the T steps of the episodes `rows`."""
+        return spans(self.starts[rows], self.lengths[rows])
+
+    def take(self, rows: np.ndarray) -> "Steps":
+        """The episodes `rows`, in that order."""
+        index = self.where(rows)
+        return Steps(**_mapped(self, lambda x: x[index], lambda x: x[rows]), numbers=self.places[rows])
+
+    def pad(self, flat: np.ndarray) -> np.ndarray:
+        """[T, ...] to [N, H, ...], padded with zeros."""
+        padded = np.zeros((len(self.lengths), self.lengths.max(), *flat.shape[1:]), flat.dtype)
+        padded[self.episode, self.step] = flat
+        return padded
+
+    def unpad(self, padded: np.ndarray, axis: int = 0) -> np.ndarray:
+        """[N, H] at `axis` to [T]."""
+        return _unpad(np.asarray(padded), self.lengths, axis)
+
+    def to_episodes(self) -> Episodes:
+        return Episodes(**_mapped(self, self.pad, lambda x: x))
+
+
+def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The ranges [start, start + length), joined."""
+    ends = np.cumsum(lengths, dtype=np.int64)
+    return np.repeat(starts - (ends - lengths), lengths) + np.arange(ends[-1] if len(ends) else 0)
+
+
+def pack(episodes: Episodes) -> Steps:
+    """Drop the padding. `lengths` must be whole numbers in [0, H]."""
+    lengths = np.asarray(episodes.lengths, np.int64)
+    fields = _mapped(episodes, lambda x: _unpad(np.asarray(x), lengths, 0), np.asarray)
+    return replace(Steps(**fields), lengths=lengths)
+
+
+def join(parts: Sequence[Steps]) -> Steps:
+    """The episodes of all `parts`, one after another."""
+    fields = [{name: getattr(part, name) for name in (*PER_STEP, *PER_EPISODE)} for part in parts]
+    joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *fields)
+    return Steps(**joined, numbers=np.concatenate([part.places for part in parts]))
+
+
+def _unpad(padded: np.ndarray, lengths: np.ndarray, axis: int) -> np.ndarray:
+    count, horizon = padded.shape[axis : axis + 2]
+    flat = padded.reshape(*padded.shape[:axis], count * horizon, *padded.shape[axis + 2 :])
+    if lengths.sum() == count * horizon:
+        return flat
+    return flat.take(spans(np.arange(count) * horizon, lengths), axis)
+
+
+def _mapped(log: Fields, per_step: Callable[[Any], Any], per_episode: Callable[[Any], Any]) -> PyTree:
+    return {
+        name: jax.tree.map(per_step if name in PER_STEP else per_episode, getattr(log, name))
+        for name in (*PER_STEP, *PER_EPISODE)
+    }
