@@ -8,9 +8,11 @@ from typing import Any
 
 _HOMES = {
     "core.candidates": ["ActionProbs", "Scores", "Tabular"],
+    "core.distributions": ["Categorical", "Deterministic", "Gaussian", "Greedy", "TanhGaussian"],
     "core.episodes": ["Episodes"],
     "core.errors": ["InputError"],
     "core.log": ["Log"],
+    "core.policies": ["Policies"],
     "core.scoring": ["score"],
     "core.verdict": ["Verdict"],
     "engine.estimate": ["estimate"],

@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from ope_jax.core.acting import describe, score_padded
 from ope_jax.core.arrays import Array, log, namespace
 from ope_jax.core.candidates import SCORES_PER_STEP, ActionProbs, Scores, Tabular
 from ope_jax.core.episodes import Episodes, Fields, check_shapes, real_steps
 from ope_jax.core.errors import InputError
+from ope_jax.core.policies import Policies
 
 
 def score(episodes: Episodes, candidates: Any) -> Scores:
@@ -19,6 +21,9 @@ def score(episodes: Episodes, candidates: Any) -> Scores:
     check_candidate_shapes(episodes, candidates)
     if isinstance(candidates, Scores):
         return candidates
+    if isinstance(candidates, Policies):
+        logp, uncovered = score_padded(episodes, candidates)
+        return Scores(logp, uncovered=uncovered)
     real = real_steps(episodes)
     xp = namespace(episodes, candidates)
     logp = log(xp.where(real, chosen_probs(episodes, candidates), 1))
@@ -70,6 +75,8 @@ def check_candidate_shapes(logged: Fields, candidates: Any) -> None:
         _check_scores(candidates, steps, np.shape(logged.lengths))
     elif isinstance(candidates, (ActionProbs, Tabular)):
         _check_probs(logged, candidates, steps)
+    elif isinstance(candidates, Policies):
+        describe(logged, candidates)
     else:
         raise InputError(
             f"Candidates of type {type(candidates).__name__} need a named form: "

@@ -1,0 +1,143 @@
+"""What a policy may return for a batch of B observations, besides plain logits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ope_jax.core.arrays import Array
+from ope_jax.core.errors import InputError
+
+TANH_EDGE = 1 - 1e-6  # float32 rounds a saturated tanh to 1, where the inverse is infinite
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """Discrete actions: logits [B, A], or [B, D, A] for D independent choices a step.
+
+    A list of D arrays [B, A_d] serves choices of unequal size. A logit of -inf rules its action out.
+    """
+
+    logits: Array | Sequence[Array]
+
+    def log_probs(self) -> Array:
+        return jax.nn.log_softmax(stacked_logits(self.logits))
+
+    def log_prob(self, actions: Array) -> Array:
+        table = self.log_probs()
+        actions = actions.reshape(table.shape[:-1])
+        chosen = jnp.take_along_axis(table, actions[..., None].astype(jnp.int32), -1, mode="clip")[..., 0]
+        return per_step(jnp.where((actions >= 0) & (actions < table.shape[-1]), chosen, jnp.nan))
+
+    def sample(self, *, seed: Array) -> Array:
+        return jax.random.categorical(seed, stacked_logits(self.logits))
+
+
+@dataclass(frozen=True)
+class Greedy:
+    """The available action with the highest of `values` [B, A], as in DQN. The first wins a tie."""
+
+    values: Array
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """Independent normal actions. `std` broadcasts to `mean` [B, ...]."""
+
+    mean: Array
+    std: Array
+
+    def log_prob(self, actions: Array) -> Array:
+        std = floats(self.std)
+        z = (actions.reshape(self.mean.shape) - floats(self.mean)) / std
+        return per_step(-0.5 * z**2 - jnp.log(std) - 0.5 * float(np.log(2 * np.pi)))
+
+    def sample(self, *, seed: Array) -> Array:
+        return self.from_noise(jax.random.normal(seed, self.mean.shape))
+
+    def from_noise(self, noise: Array) -> Array:
+        return self.mean + self.std * noise
+
+
+@dataclass(frozen=True)
+class TanhGaussian(Gaussian):
+    """A `Gaussian` squashed by tanh into [low, high], as in SAC. `mean` and `std` are before the squash."""
+
+    low: Array = -1.0
+    high: Array = 1.0
+
+    def log_prob(self, actions: Array) -> Array:
+        half = (floats(self.high) - floats(self.low)) / 2
+        unit = (actions.reshape(self.mean.shape) - floats(self.low)) / half - 1
+        inside = jnp.clip(unit, -TANH_EDGE, TANH_EDGE)
+        stretch = jnp.log(half) + jnp.log1p(inside) + jnp.log1p(-inside)
+        outside = jnp.abs(unit) > 2 - TANH_EDGE
+        return super().log_prob(jnp.arctanh(inside)) - per_step(jnp.where(outside, jnp.inf, stretch))
+
+    def from_noise(self, noise: Array) -> Array:
+        low, high = floats(self.low), floats(self.high)
+        return low + (high - low) * (jnp.tanh(super().from_noise(noise)) + 1) / 2
+
+
+@dataclass(frozen=True)
+class Deterministic:
+    """Exactly `action` [B, ...]: integers for discrete actions, floats for continuous ones.
+
+    A continuous one has no density, so its weights come from a Gaussian kernel around it, of standard
+    deviation `bandwidth` (None: chosen from the log).
+    """
+
+    action: Array
+    bandwidth: Array | None = None
+
+    @property
+    def smoothed(self) -> bool:
+        return bool(jnp.issubdtype(self.action.dtype, jnp.floating))
+
+    def log_prob(self, actions: Array) -> Array:
+        if self.smoothed:
+            return Gaussian(self.action, self.bandwidth).log_prob(actions)
+        return per_step(jnp.where(actions.reshape(self.action.shape) == self.action, 0.0, -jnp.inf))
+
+    def sample(self, *, seed: Array) -> Array:
+        return self.action
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """Another library's distribution, with distrax's `log_prob(actions)` and `sample(seed=key)`."""
+
+    inner: Any
+
+    def log_prob(self, actions: Array) -> Array:
+        logp = self.inner.log_prob(actions)
+        if jnp.shape(logp) not in (actions.shape[:1], actions.shape):
+            raise InputError(
+                f"its log_prob has shape {jnp.shape(logp)} for actions of shape {actions.shape}."
+            )
+        return per_step(floats(logp))
+
+    def sample(self, *, seed: Array) -> Array:
+        return self.inner.sample(seed=seed)
+
+
+def stacked_logits(logits: Array | Sequence[Array]) -> Array:
+    """One array, in at least single precision, with unequal choices padded by impossible actions."""
+    if not isinstance(logits, (list, tuple)):
+        return floats(logits)
+    size = max(part.shape[-1] for part in logits)
+    padded = [jnp.pad(floats(x), ((0, 0), (0, size - x.shape[-1])), constant_values=-np.inf) for x in logits]
+    return jnp.stack(padded, 1)
+
+
+def floats(x: Array) -> Array:
+    x = jnp.asarray(x)
+    return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+
+
+def per_step(logp: Array) -> Array:
+    """[B, ...] to [B]: the parts of an action are independent."""
+    return logp.reshape(len(logp), -1).sum(1)
