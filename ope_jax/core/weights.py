@@ -1,0 +1,46 @@
+"""Cumulative importance ratios in log space."""
+
+import numpy as np
+
+from ope_jax.core.arrays import Array, namespace
+
+# Infinities do not survive a matrix product, so two finite numbers stand in for them. Any sum that holds
+# ZERO is still an exact zero weight, and one INFINITE outweighs every ZERO in an episode.
+ZERO = -1e20
+INFINITE = 1e30
+
+LANES = 8  # rows a multiple of this wide keep exp in vector registers on a CPU
+DIRECT_WIDTH = 128  # up to here one triangular product is the fastest prefix sum
+CHUNK = 32
+
+
+def is_infinite(log_weight: Array) -> Array:
+    return (log_weight > INFINITE / 10) & (log_weight < np.inf)
+
+
+def prefix_sum(x: Array) -> Array:
+    """Running sums along the rows of finite [N, H], as [N, >= H]: spare columns repeat the last.
+
+    XLA's own cumsum takes two to three times as long as these matrix products.
+    """
+    xp = namespace(x)
+    count, width = x.shape
+    if width == 1:
+        return x
+    if xp is np:
+        return np.cumsum(x, 1)
+    if width <= DIRECT_WIDTH:
+        return x @ np.triu(np.ones((width, width + -width % LANES), x.dtype))
+    padded = xp.pad(x, ((0, 0), (0, -width % CHUNK)))
+    within = prefix_sum(padded.reshape(-1, CHUNK)).reshape(count, -1, CHUNK)
+    chunks = within.shape[1]
+    before = prefix_sum(xp.pad(within[:, :-1, -1], ((0, 0), (1, 0))))[:, :chunks]
+    return (within + before[:, :, None]).reshape(count, -1)
+
+
+def log_discounts(gamma: Array, width: int) -> Array:
+    """[width] t log(gamma). Kept in logs because gamma^t may underflow where the weight overflows."""
+    xp = namespace(gamma)
+    return xp.arange(width, dtype=gamma.dtype) * xp.where(
+        gamma > 0, xp.log(xp.where(gamma > 0, gamma, 1)), ZERO
+    )

@@ -1,0 +1,113 @@
+"""The passes over one block for one candidate, and the loop over candidates.
+
+Each function runs on JAX arrays or, with no compilation, on NumPy ones.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ope_jax.core.arrays import Array, PyTree, constant, namespace, sum_by
+from ope_jax.core.block import Block, View
+from ope_jax.core.candidates import Scores
+from ope_jax.core.moments import Moments, moments
+from ope_jax.core.reduction import Columns, Totals
+from ope_jax.estimators.estimator import Estimator
+from ope_jax.estimators.importance import LAST
+from ope_jax.estimators.plan import Plan, rung_values
+
+# Candidates go through the kernel in groups of about this many cells. A CPU is fastest with one candidate
+# at a time, in cache, unless they are tiny; an accelerator wants few, large launches.
+CPU_CELLS = 2**14
+ACCELERATOR_CELLS = 2**26
+
+
+class Spread(NamedTuple):
+    """What the last pass yields."""
+
+    moments: Moments  # [quantities]
+    kept: dict[str, Array]  # [N] influence terms, by name
+    log_weight: Array | None  # [N] the last weights
+
+
+def first_pass(plan: Plan, columns: Columns) -> Totals:
+    return columns.totals(plan.parts, plan.squared)
+
+
+def blend_pass(plan: Plan, columns: Columns, totals: Totals) -> dict[str, Array]:
+    """[R, R] the covariance of each blend's rungs."""
+    stacks = {blend.name: _rung_influence(blend, columns, totals) for blend in plan.blends}
+    return {name: stack @ stack.T for name, stack in stacks.items()}
+
+
+def choose_shares(
+    plan: Plan, totals: Totals, covariances: dict[str, Array], gamma: Array
+) -> dict[str, Array]:
+    return {
+        each.name: constant(
+            each.blend.choose(constant(rung_values(each, totals, gamma)), constant(covariances[each.name]))
+        )
+        for each in plan.blends
+        if each.blend
+    }
+
+
+def last_pass(plan: Plan, columns: Columns, totals: Totals, shares: dict[str, Array]) -> Spread:
+    influence = {
+        each.name: shares[each.name] @ _rung_influence(each, columns, totals)
+        if each.blend
+        else columns.influence(each.parts, totals)
+        for each in plan.quantities
+    }
+    clusters = columns.view.block.rows.clusters
+    by_unit = [x if clusters is None else sum_by(clusters, x, len(x)) for x in influence.values()]
+    log_weight = LAST.log(columns.view) if plan.weighted and plan.kept else None
+    return Spread(
+        moments(columns.xp.stack(by_unit)), {name: influence[name] for name in plan.kept}, log_weight
+    )
+
+
+def reduce_candidate(plan: Plan, block: Block, scores: Scores) -> tuple[Totals, dict[str, Array], Spread]:
+    """All passes at once, when the block is the whole log; they share the weights."""
+    columns = Columns(View(block, scores))
+    totals = first_pass(plan, columns)
+    shares = choose_shares(plan, totals, blend_pass(plan, columns, totals), block.rows.gamma)
+    return totals, shares, last_pass(plan, columns, totals, shares)
+
+
+def _rung_influence(estimator: Estimator, columns: Columns, totals: Totals) -> Array:
+    return columns.xp.stack([columns.influence(rung.parts, totals) for rung in estimator.rungs])
+
+
+def group_size(cells: int) -> int:
+    """How many candidates of `cells` cells each to reduce at once on the default back end."""
+    return max(1, (CPU_CELLS if jax.default_backend() == "cpu" else ACCELERATOR_CELLS) // cells)
+
+
+def map_candidates(function: Callable[[PyTree], PyTree], stacked: PyTree, group: int) -> PyTree:
+    """`function` over axis 0, `group` at a time: scratch memory follows `group`, not the number of candidates."""
+    count = len(jax.tree.leaves(stacked)[0])
+    if namespace(stacked) is np:
+        results = [function(jax.tree.map(lambda x, k=k: x[k], stacked)) for k in range(count)]
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *results)
+    if group >= count > 1:
+        return jax.vmap(function)(stacked)
+    function = jax.checkpoint(function, prevent_cse=False)  # else a gradient stores every candidate's scratch
+    if group == 1 or count == 1:
+        return jax.lax.map(function, stacked)
+    # A round takes every `rounds`-th candidate, so that one sharded over `group` devices stays where it is.
+    rounds = -(-count // group)
+    if count % group:
+
+        def pick(i: Array) -> PyTree:
+            return jax.tree.map(lambda x: x[jnp.minimum(jnp.arange(group) * rounds + i, count - 1)], stacked)
+    else:
+
+        def pick(i: Array) -> PyTree:
+            return jax.tree.map(lambda x: x.reshape(group, rounds, *x.shape[1:])[:, i], stacked)
+
+    results = jax.lax.map(lambda i: jax.vmap(function)(pick(i)), jnp.arange(rounds))
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:])[:count], results)

@@ -1,0 +1,33 @@
+"""What an estimator is made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ope_jax.core.arrays import Array
+from ope_jax.core.reduction import Part
+from ope_jax.core.verdict import Verdict
+
+
+@dataclass(frozen=True, eq=False)
+class Blend:
+    """A mixture of estimators, chosen for each candidate from the log."""
+
+    rungs: tuple["Estimator", ...]  # made of normalised parts only, so that none can overflow
+    choose: Callable[[Array, Array], Array]  # values [R] and their covariance [R, R] -> shares [R]
+
+
+@dataclass(frozen=True, eq=False)
+class Estimator:
+    """A sum of parts, or a blend of such sums."""
+
+    name: str
+    parts: tuple[Part, ...] = ()
+    blend: Blend | None = None
+    needs: tuple[str, ...] = ()  # of "behavior_logp", "q", "log_marginal"
+    check: "Estimator | None" = None  # the mean of the weights that it rests on, which should be 1
+    best: Verdict = Verdict.RELIABLE  # the best verdict that it can earn
+    whole: bool = False  # needs all episodes at once, and of each only the last weight and the return
+
+    @property
+    def rungs(self) -> tuple["Estimator", ...]:
+        return self.blend.rungs if self.blend else (self,)

@@ -1,0 +1,26 @@
+"""Quantities that explain an estimate. They go through the same reduction, and so get standard errors."""
+
+from ope_jax.core.arrays import Array
+from ope_jax.core.block import View
+from ope_jax.core.reduction import ROWS, Part, Term, Weights
+from ope_jax.estimators.doubly_robust import RESIDUAL
+from ope_jax.estimators.estimator import Estimator
+from ope_jax.estimators.importance import RETURN, STEP
+
+LOG_RATIO_CAP = 40.0  # keeps the sum finite; no log can balance a ratio this large anyway
+
+
+def _excess(view: View) -> Array:
+    ratios = view.xp.exp(view.xp.minimum(view.log_ratio, LOG_RATIO_CAP))
+    return (ratios - 1) @ view.xp.ones_like(view.block.discounts)
+
+
+# Each ratio has mean 1 less the candidate's chance of an action that is never logged. Single steps have far
+# lighter tails than their product, so this tells missing coverage from bad luck where the mean weight cannot.
+EXCESS_RATIO = Estimator("excess_ratio", (Part(ROWS, Term("excess", _excess), normalised=True),))
+
+# wdr - dm
+MODEL_GAP = Estimator("model_gap", (Part(STEP, RESIDUAL, normalised=True),))
+
+_AS_LOGGED = Weights("logged", lambda view: view.block.log_logged_weights)
+LOGGED = Estimator("logged", (Part(_AS_LOGGED, RETURN, normalised=True),))  # the logging policy's own value

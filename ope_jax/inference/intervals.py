@@ -1,0 +1,54 @@
+"""The default interval: Student's t on the influence terms."""
+
+from statistics import NormalDist
+
+from ope_jax.core.arrays import Array, constant, divide, namespace, sqrt
+from ope_jax.core.moments import Moments
+
+
+def standard_error(moments: Moments, units: Array) -> Array:
+    """From the influence terms of `units` independent episodes or clusters; at least 2 for it to hold."""
+    return moments.unit * sqrt(moments.second * divide(units, units - 1))
+
+
+def degrees_of_freedom(moments: Moments) -> Array:
+    """(sum phi^2)^2 / sum phi^4: about how many episodes the standard error itself rests on."""
+    return constant(divide(moments.second**2, moments.fourth))
+
+
+def skewness(moments: Moments) -> Array:
+    """Of the estimate, not of one episode: in [-1, 1], and shrinking as 1 / sqrt(episodes)."""
+    return constant(divide(moments.third, moments.second**1.5))
+
+
+def t_quantile(z: Array, df: Array) -> Array:
+    """Student's t at the level of the normal quantile `z` (Abramowitz & Stegun 26.7.5).
+
+    At 95% it is within 0.1% from df = 3, and 11% low at df = 1, where nothing is called usable.
+    """
+    s = z * z
+    terms = (
+        (s + 1) / 4,
+        ((5 * s + 16) * s + 3) / 96,
+        (((3 * s + 19) * s + 17) * s - 15) / 384,
+        ((((79 * s + 776) * s + 1482) * s - 1920) * s - 945) / 92160,
+    )
+    df = namespace(df).maximum(df, 1)
+    return z * (1 + (terms[0] + (terms[1] + (terms[2] + terms[3] / df) / df) / df) / df)
+
+
+def normal_quantile(confidence: float) -> float:
+    """The two-sided one."""
+    return NormalDist().inv_cdf(0.5 + confidence / 2)
+
+
+def interval(value: Array, stderr: Array, df: Array, skew: Array, z: Array) -> tuple[Array, Array]:
+    """Lower and upper ends at the level of the normal quantile `z`, for finite standard errors.
+
+    Where influence is skewed, a log that lacks the rare large terms has both a low estimate and a low
+    standard error. The side of the long tail is lengthened by the Cornish-Fisher term for that.
+    """
+    xp = namespace(value, stderr)
+    t = t_quantile(z, df)
+    lean = skew * (2 * z * z + 1) / 6
+    return value - (t + xp.maximum(-lean, 0)) * stderr, value + (t + xp.maximum(lean, 0)) * stderr
