@@ -18,6 +18,8 @@ _HOMES = {
     "engine.estimate": ["estimate"],
     "engine.evaluate": ["evaluate"],
     "inference.estimates": ["Estimates"],
+    "logs.read": ["read"],
+    "logs.stream": ["stream"],
     "report.report": ["Report"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

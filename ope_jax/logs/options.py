@@ -1,0 +1,92 @@
+"""What `read` and `stream` can be told about a log."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from ope_jax.core.errors import InputError, suggest
+
+BASELINES = ("uniform", "logging")
+LATE = ("refuse", "drop", "keep")
+MAX_ACTIONS = 2**20
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keyword options of `read` and `stream`.
+
+    Attributes:
+        columns: from a standard name to the log's own column, columns or pattern; None or "none" for none.
+        actions: how many actions there are, or their labels in order, or "continuous".
+        action_range: the lowest and highest continuous action, for the uniform baseline.
+        baselines: candidates to add: "uniform", "logging".
+        join: a second table that holds candidates' probabilities.
+        on: the columns that the two tables are joined by; by default all that they share.
+        late: what to do with episodes whose first steps are missing: "refuse", "drop" or "keep".
+    """
+
+    columns: Mapping[str, str | Sequence[str] | None] = field(default_factory=dict)
+    actions: int | Sequence[Any] | str | None = None
+    action_range: Sequence[float] | None = None
+    baselines: Sequence[str] = ()
+    join: Any = None
+    on: Sequence[str] = ()
+    late: str | None = None
+
+    @property
+    def continuous(self) -> bool:
+        return self.actions == "continuous" or self.action_range is not None
+
+
+def make_options(given: Mapping[str, Any]) -> Options:
+    """Checked options. One name may stand for a list of one."""
+    known = [option.name for option in fields(Options)]
+    for name in given:
+        if name not in known:
+            raise InputError(
+                f"There is no option {name!r}: {suggest(name, known)} "
+                "Column names go in columns, as in columns={'reward': 'click'}."
+            )
+    values = {name: value for name, value in given.items() if value is not None}
+    for name in ("baselines", "on"):
+        values[name] = _names(name, values.get(name, ()))
+    if not isinstance(values.get("columns", {}), Mapping):
+        raise InputError("columns maps standard names to the log's own, as in {'reward': 'click'}.")
+    values["columns"] = {
+        str(name): () if own in (None, "", "none") else _names(f"columns.{name}", own)
+        for name, own in values.get("columns", {}).items()
+    }
+    options = Options(**values)
+    for baseline in options.baselines:
+        if baseline not in BASELINES:
+            raise InputError(f"There is no baseline {baseline!r}: {suggest(baseline, BASELINES)}")
+    if options.late not in (None, *LATE):
+        raise InputError(f"late is {options.late!r}: {suggest(str(options.late), LATE)}")
+    if options.on and options.join is None:
+        raise InputError("on names the keys of a join, but no second table is given as join.")
+    _check_actions(options.actions, options.action_range)
+    return options
+
+
+def _names(option: str, value: Any) -> tuple[str, ...]:
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, (list, tuple)) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"{option} is {value!r}: expected a name or a list of names.")
+    return tuple(dict.fromkeys(names))
+
+
+def _check_actions(actions: Any, bounds: Any) -> None:
+    if isinstance(actions, (list, tuple)):
+        good = 0 < len(actions) == len(set(map(str, actions)))
+    else:
+        good = actions in (None, "continuous") or (type(actions) is int and 0 < actions <= MAX_ACTIONS)
+    if not good:
+        raise InputError(
+            f"actions is {actions!r}: expected a count up to {MAX_ACTIONS:,}, "
+            "a list of different labels, or 'continuous'."
+        )
+    if bounds is None:
+        return
+    pair = isinstance(bounds, (list, tuple)) and [isinstance(x, (int, float)) for x in bounds] == [True] * 2
+    if not pair or not 0 < bounds[1] - bounds[0] < float("inf") or actions not in (None, "continuous"):
+        raise InputError(f"action_range is {bounds!r}: expected the lowest and highest continuous action.")

@@ -1,0 +1,92 @@
+"""One pass over a source: its tables, in pieces, as checked rows."""
+
+import math
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ope_jax.core.errors import InputError
+from ope_jax.logs.database import connect
+from ope_jax.logs.files import blame
+from ope_jax.logs.join import Lookup, joined, load_lookup
+from ope_jax.logs.layout import Layout, find_layout
+from ope_jax.logs.options import Options
+from ope_jax.logs.plan import Plan, make_plan
+from ope_jax.logs.rows import Rows, parse, row_place
+from ope_jax.logs.sources import name_of, open_table, parts_of
+from ope_jax.logs.survey import Survey
+from ope_jax.logs.table import Request, Table, key, listing
+
+PIECE_VALUES = 2**24  # wide rows make shorter pieces
+
+
+@dataclass
+class Scanner:
+    source: Any
+    options: Options
+    piece_rows: int | None = None  # None: each table whole
+    layout: Layout | None = None
+    lookup: Lookup | None = None
+    notes: tuple[str, ...] = ()
+
+    def pieces(self, survey: Survey | None = None) -> Iterator[Rows]:
+        """Checked rows in the order of the source, each piece added to `survey` first."""
+        anchors = {"reward", "rewards", *map(key, self.options.columns.get("reward") or ())}
+        with closing(connect()) as connection:
+            for part in parts_of(self.source):
+                with blame(part.name), open_table(connection, part, anchors) as table:
+                    yield from self._read(self._joined(table), survey)
+
+    def plan(self, survey: Survey) -> Plan:
+        with blame(name_of(self.source)):
+            if not survey.rows or self.layout is None:
+                raise InputError("The log is empty: it has no rows.")
+            return make_plan(survey, self.layout, self.options, self.notes)
+
+    def _joined(self, table: Table) -> Table:
+        if self.options.join is None:
+            return table
+        self.lookup = self.lookup or load_lookup(table, self.options)
+        return joined(table, self.lookup)
+
+    def _read(self, table: Table, survey: Survey | None) -> Iterator[Rows]:
+        self.notes += tuple(note for note in table.notes if note not in self.notes)
+        layout = find_layout(table.columns, self.options.columns)
+        if self.layout is None:
+            self.layout = layout
+            unset = {
+                name: value for name, value in table.defaults.items() if getattr(self.options, name) is None
+            }
+            self.options = replace(self.options, **unset)
+        own = _own_names(self.layout, layout)
+        ids = [own[self.layout.title(role)] for role in ("episode", "cluster") if role in self.layout.parts]
+        request = Request(list(own.values()), ids)
+        for span in self._spans(table, request):
+            fetched = table.fetch(replace(request, span=span))
+            columns = {name: fetched.pop(spelt) for name, spelt in own.items()}
+            if len(next(iter(columns.values()))):
+                place = row_place(columns, self.layout, span.start if span else 0)
+                rows = parse(columns, self.layout, place)
+                if survey is not None:
+                    survey.add(rows, self.layout, place, table.name)
+                del columns, place
+                yield rows
+
+    def _spans(self, table: Table, request: Request) -> list[range | None]:
+        if self.piece_rows is None or table.rows is None or table.rows <= min(self.piece_rows, 1000):
+            return [None]
+        first = table.fetch(replace(request, span=range(1)))
+        width = sum(math.prod(column.shape[1:]) for column in first.values())
+        length = max(1, min(self.piece_rows, PIECE_VALUES // width))
+        return [range(start, start + length) for start in range(0, table.rows, length)]
+
+
+def _own_names(first: Layout, this: Layout) -> dict[str, str]:
+    """How this table spells each column of the first table."""
+    spelt = {key(column): column for column in this.columns}
+    wanted = {key(column): column for column in first.columns}
+    if spelt.keys() != wanted.keys():
+        differ = [(spelt | wanted)[name] for name in sorted(spelt.keys() ^ wanted.keys())]
+        raise InputError(f"Its columns differ from those of the first part of the log: {listing(differ)}.")
+    return {column: column if column in this.columns else spelt[key(column)] for column in first.columns}

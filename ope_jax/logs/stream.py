@@ -1,0 +1,119 @@
+"""Logs larger than memory, as batches of whole episodes."""
+
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ope_jax.core.errors import InputError
+from ope_jax.core.log import Log
+from ope_jax.logs.files import blame
+from ope_jax.logs.options import make_options
+from ope_jax.logs.ordering import episode_starts
+from ope_jax.logs.packing import Packer
+from ope_jax.logs.read import read
+from ope_jax.logs.rows import Rows, concatenate, size, take
+from ope_jax.logs.scan import PIECE_VALUES, Scanner
+from ope_jax.logs.sources import is_large, name_of
+from ope_jax.logs.spill import IdWatch, Spill
+from ope_jax.logs.survey import Survey
+from ope_jax.logs.values import as_text
+
+BATCH_ROWS = 2**20
+
+
+def stream(source: Any, *, batch_rows: int = BATCH_ROWS, **options: Any) -> "Stream":
+    """A log that is read batch by batch, as often as needed. `evaluate` takes it in place of a `Log`.
+
+    This call reads the source once, to check it and to learn its labels. If the rows are not in the order
+    of their episode ids, it then sorts them into temporary files, which last as long as the result does.
+
+    Args:
+        source: Parquet files, a folder, or any re-iterable of data frames or mappings of arrays.
+        batch_rows: about how many rows to hold at a time; fewer if they are wide.
+        **options: those of `read`.
+    """
+    if type(batch_rows) is not int or batch_rows < 1:
+        raise InputError(f"batch_rows is {batch_rows!r}: expected a positive whole number.")
+    if isinstance(source, Iterator) or hasattr(source, "read_next_batch"):
+        raise InputError(
+            "A stream is read more than once, and an iterator can be read only once. "
+            "Give a list, a path, or an object whose __iter__ starts again."
+        )
+    return Stream(Scanner(source, make_options(options), batch_rows), batch_rows)
+
+
+def read_or_stream(path: Path, **options: Any) -> "Log | Stream":
+    """Whichever suits the size of a file or folder."""
+    return (stream if is_large(path) else read)(path, **options)
+
+
+class Stream:
+    """A re-iterable of `Log`s. Together they hold what `read` would give, in the same order."""
+
+    def __init__(self, scanner: Scanner, batch_rows: int) -> None:
+        survey, watch = Survey(), IdWatch(batch_rows)
+        for rows in _with_progress(scanner.pieces(survey), "checking"):
+            watch.add(rows)
+        self._scanner, self.plan, self._text_ids = scanner, scanner.plan(survey), watch.text
+        self.rows, self.names, self.notes = survey.rows, self.plan.names, self.plan.notes
+        width = sum(map(math.prod, survey.shapes.values())) + sum(map(len, self.plan.observations.categories))
+        self._batch_rows = max(1, min(batch_rows, PIECE_VALUES // width))
+        self._spill = None
+        if not watch.in_order:
+            self._spill = Spill(_with_progress(self._pieces(), "sorting"), watch.boundaries(self._batch_rows))
+
+    def __iter__(self) -> Iterator[Log]:
+        packer = Packer(self.plan)
+        held = None  # one batch is held back, so that the last one is known and can carry the closing notes
+        for rows in self._spill or _whole_episodes(self._pieces(), self._batch_rows):
+            with blame(name_of(self._scanner.source)):
+                log = packer.pack(rows)
+            del rows
+            if log is not None:
+                if held is not None:
+                    yield held
+                held = log
+        with blame(name_of(self._scanner.source)):
+            last = packer.close(held)
+        yield last
+
+    def __repr__(self) -> str:
+        return f"Stream({self.rows:,} steps, candidates={list(self.names)})"
+
+    def _pieces(self) -> Iterator[Rows]:
+        count = 0
+        for rows in self._scanner.pieces():
+            count += size(rows)
+            yield rows | {"episode": as_text(rows["episode"])} if self._text_ids else rows
+        if count != self.rows:
+            raise InputError(
+                f"The log changed between passes: it had {self.rows:,} rows, and now has {count:,}."
+            )
+
+
+def _whole_episodes(pieces: Iterable[Rows], batch_rows: int) -> Iterator[Rows]:
+    """Regroup rows that are in order, carrying each batch's last episode, which may go on, into the next."""
+    waiting: list[Rows] = []
+    count, goal = 0, batch_rows
+    for piece in pieces:
+        for start in range(0, size(piece), batch_rows):
+            waiting.append(take(piece, slice(start, start + batch_rows)))
+            count += size(waiting[-1])
+            if count >= goal:
+                rows = concatenate(waiting)
+                cut = int(episode_starts(rows)[-1])
+                waiting, count = [take(rows, slice(cut, None))], count - cut
+                goal = max(batch_rows, 2 * count)  # so that one long episode is not joined again and again
+                if cut:
+                    yield take(rows, slice(cut))
+    yield concatenate(waiting)
+
+
+def _with_progress(pieces: Iterable[Rows], doing: str) -> Iterator[Rows]:
+    from tqdm import tqdm
+
+    with tqdm(desc=doing, unit=" rows", unit_scale=True, delay=2, leave=False, disable=None) as bar:
+        for rows in pieces:
+            bar.update(size(rows))
+            yield rows
