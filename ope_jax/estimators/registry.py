@@ -3,12 +3,19 @@
 from collections.abc import Collection, Iterable
 
 from ope_jax.core.errors import InputError, suggest
+from ope_jax.estimators.auto import AUTO
 from ope_jax.estimators.doubly_robust import DM, DR, WDR
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.importance import IS, PDIS, WIS, WPDIS
+from ope_jax.estimators.magic import MAGIC
+from ope_jax.estimators.marginal import MDR, MIS
+from ope_jax.estimators.pareto import PSIS
+from ope_jax.estimators.weight_control import CLIP, SHRINK, SWITCH
 
 STANDARD = (IS, WIS, PDIS, WPDIS, DM, DR, WDR)
-ESTIMATORS = {estimator.name: estimator for estimator in (*STANDARD,)}
+ESTIMATORS = {
+    estimator.name: estimator for estimator in (*STANDARD, CLIP, SWITCH, SHRINK, PSIS, MAGIC, MIS, MDR, AUTO)
+}
 
 # A report leads with the first of these that it has.
 HEADLINES = ("wdr", "wpdis", "dm")

@@ -31,7 +31,7 @@ TOO_SMALL = Finding(
     "model",
 )
 HIDDEN_STATE = Finding(
-    "The previous step predicts rewards or transitions beyond what the observation does, so part of the "
+    "Earlier steps predict rewards or transitions beyond what the observation does, so part of the "
     "state is hidden and the table is biased. Marginal ratios were replaced by whole-history weights. "
     "Add the missing history to the observation.",
     Verdict.UNRELIABLE,

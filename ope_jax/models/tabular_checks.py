@@ -6,27 +6,35 @@ from ope_jax.core.arrays import divide, hash_ids
 from ope_jax.models.tabular_counts import ENDED, UNCLEAR, Moves
 from ope_jax.models.tabular_sparse import compact
 
-ALARM = 3.7  # in standard normal units; about a dozen tests are made on each log
+ALARM = 3.7  # in standard normal units; up to 40 tests are made on each log
 PHASES = 3
+LAGS = (1, 2, 3, 4)  # past actions tested one by one, with the first of the episode
 
 
 def depends_on_step(moves: Moves, step: np.ndarray) -> bool:
     """Whether rewards or transitions change with the step, abruptly or by slow drift."""
-    phase = np.searchsorted(np.quantile(step, np.arange(1, PHASES) / PHASES), step)
     cell = _cross(moves.state, moves.action)
-    return _explains([step, phase], cell, _residuals(moves, cell))
+    return _explains([step, _phases(step)], cell, _residuals(moves, cell))
 
 
 def depends_on_past(moves: Moves, step: np.ndarray, stepwise: bool) -> bool:
-    """Whether the previous step tells more about this one's outcome than the state does."""
+    """Whether earlier steps tell more about this one's outcome than the state does."""
     later = np.flatnonzero(step > 0)
     if not len(later):
         return False
     pair = _cross(moves.state, moves.action)
     cell = _cross(pair, step) if stepwise else pair
     was_lucky = _centred(moves.reward, moves.weight, cell)[later - 1] > 0
-    contexts = [moves.action[later - 1], pair[later - 1], was_lucky]
+    actions = [moves.action[later - np.minimum(lag, step[later])] for lag in (*LAGS, len(step))]
+    marks = np.cumsum(hash_ids(moves.action, 0), dtype=np.int64)
+    first = later - step[later]
+    habit = (marks[later - 1] - np.where(first > 0, marks[first - 1], 0)) / step[later]  # of all past actions
+    contexts = [*actions, _phases(habit), pair[later - 1], was_lucky]
     return _explains(contexts, cell[later], _residuals(moves.take(later), cell[later]))
+
+
+def _phases(values: np.ndarray) -> np.ndarray:
+    return np.searchsorted(np.quantile(values, np.arange(1, PHASES) / PHASES), values)
 
 
 def _cross(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 from ope_jax.core.arrays import divide, log
 from ope_jax.models.tabular_counts import Choices, Table
 
-TOLERANCE = 1e-9
+TOLERANCE = 1e-7
 MAX_SWEEPS = 20_000
 DAMPING = 0.8  # below 1, so that a periodic chain settles too
 

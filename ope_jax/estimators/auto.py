@@ -1,0 +1,49 @@
+"""The automatic estimate: `mdr` while the weights do not contradict it, and `wdr` when they do.
+
+The rungs remember ever more of the history, so each assumes less than the one before and is noisier. The
+first that agrees with all later ones is taken (Lepski's rule). benchmarks/accuracy.py holds the evidence.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ope_jax.core.arrays import Array, namespace
+from ope_jax.core.verdict import Verdict
+from ope_jax.estimators.blending import COLLAPSE, doubt, gap_variances, only
+from ope_jax.estimators.doubly_robust import DM, WDR
+from ope_jax.estimators.estimator import Blend, Estimator
+from ope_jax.estimators.marginal import MDR, windowed
+
+MEMORY = 8
+DISAGREE = 2.5  # standard errors between two rungs
+POOR_Q = 3.0  # standard errors between dm and mdr
+AFFORDABLE = 1.5  # wdr assumes the least, so it is taken at up to this many times mdr's variance
+USABLE_SIZE = 10.0  # the effective sample size from which wdr is preferred to a doubtful model
+ROUNDING = 1e-5
+
+# A rung reached because the model failed a test is never called reliable.
+_RECENT = replace(windowed(f"mdr with {MEMORY} steps of history", MEMORY), best=Verdict.CAUTION)
+_DOUBTED = replace(MDR, name="mdr with a doubtful Q", best=Verdict.CAUTION)
+_LADDER = MDR, _RECENT, WDR
+_RUNGS = *_LADDER, _DOUBTED, DM, *(rung.check for rung in _LADDER if rung.check)
+_AT_WDR, _AT_DOUBTED, _AT_DM = map(_RUNGS.index, (WDR, _DOUBTED, DM))
+
+
+def _choose(values: Array, covariance: Array) -> Array:
+    xp, size = namespace(values), len(_LADDER)
+    variance, noise = xp.diagonal(covariance), gap_variances(covariance)
+    doubts = doubt(values[-size:], variance[-size:])
+    gaps = xp.maximum(xp.abs(values[:, None] - values) - ROUNDING * xp.abs(values[0]), 0) ** 2
+    contradicted = (gaps[:size, :size] > DISAGREE**2 * noise[:size, :size] * doubts) & ~np.tri(
+        size, dtype=bool
+    )
+    first = contradicted.any(1).argmin()
+    poor_q = gaps[0, _AT_DM] > POOR_Q**2 * noise[0, _AT_DM] * doubts[0]
+    affordable = variance[_AT_WDR] * doubts[_AT_WDR] <= AFFORDABLE * variance[0] * doubts[0]
+    usable = doubts[_AT_WDR] <= xp.maximum((1 + COLLAPSE / USABLE_SIZE) ** 2, 1.01 * doubts[0])
+    otherwise = xp.where(poor_q & (first == 0), _AT_DOUBTED, first)
+    return only(xp.where(usable & (affordable | poor_q | (first > 0)), _AT_WDR, otherwise), values)
+
+
+AUTO = Estimator("auto", blend=Blend(_RUNGS, _choose), needs=("behavior_logp", "q", "log_marginal"))

@@ -1,0 +1,227 @@
+"""The estimators beyond the basic seven: against float64 loops, then the contract that all must keep."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ope_jax as ope
+from benchmarks.accuracy_settings import LONG, WRONG, Setting, corridor, delayed
+from ope_jax.core.block import Block
+from ope_jax.engine.estimate import estimate_plan, plan_for, rows_of
+from ope_jax.engine.kernel import reduce_candidate
+from ope_jax.estimators import magic, pareto, weight_control
+from ope_jax.estimators.blending import describe
+from ope_jax.estimators.plan import rung_values
+from ope_jax.estimators.registry import ESTIMATORS
+from ope_jax.worlds import catalog
+from tests.reference import random_log
+
+NAMES = ("clip", "switch", "shrink", "psis", "magic", "mis", "mdr", "auto")
+seeds = st.integers(0, 2**31)
+
+
+def log_with_ratios(seed, **options):
+    episodes, scores = random_log(seed, **{"count": 60, "horizon": 11, "spread": 0.6, **options})
+    noise = np.random.default_rng(seed).normal(0, 0.2, scores.logp.shape)
+    return episodes, replace(scores, log_marginal=scores.logp - episodes.behavior_logp + noise)
+
+
+def in_numpy(episodes, scores, gamma=0.9, names=NAMES):
+    return estimate_plan(episodes, scores, gamma, plan_for(episodes, scores, gamma, names), 0.95, 1)
+
+
+def rungs_and_shares(name, episodes, scores, gamma=0.9):
+    block, first = Block(rows_of(episodes, scores, gamma)), jax.tree.map(lambda x: x[0], scores)
+    totals, shares, _ = reduce_candidate(plan_for(episodes, scores, gamma, [name]), block, first)
+    return rung_values(ESTIMATORS[name], totals, block.rows.gamma), shares[name]
+
+
+def loops(episodes, scores, gamma=0.9):
+    """Candidate 0's discounted rewards and residuals, and its weights by how far back they look."""
+    r, delta, w, m, recent = np.zeros((5, *episodes.rewards.shape))
+    for n, length in enumerate(episodes.lengths):
+        rho = np.exp(scores.logp[0, n, :length] - episodes.behavior_logp[n, :length])
+        for t in range(length):
+            after = scores.v[0, n, t + 1] if t + 1 < length else 0
+            r[n, t] = gamma**t * episodes.rewards[n, t]
+            delta[n, t] = r[n, t] + gamma**t * (gamma * after - scores.q[0, n, t])
+            w[n, t:], m[n, t:] = rho[: t + 1].prod(), np.exp(scores.log_marginal[0, n, t])
+            recent[n, t:] = w[n, t] if t < 8 else m[n, t - 8] * rho[t - 7 : t + 1].prod()
+    return r, delta, w, m, recent
+
+
+@given(seeds)
+def test_every_rung_matches_loops(seed):
+    episodes, scores = log_with_ratios(seed, weighted=True)
+    r, delta, w, m, recent = loops(episodes, scores)
+    u = episodes.weights / episodes.weights.sum()
+    dm, ladder = u @ scores.v[0, :, 0], weight_control.THRESHOLDS
+
+    def means(weight, term):
+        return u @ (weight * term) / (u @ weight)
+
+    wdr, mdr = (dm + means(weight, delta).sum() for weight in (w, m))
+    expected = {
+        "clip": [means(np.minimum(w, c), r).sum() for c in (*ladder, np.inf)],
+        "switch": [*(dm + u @ (np.where(w > c, 0, w) * delta).sum(1) for c in ladder), wdr],
+        "shrink": [*(dm + u @ (w / (1 + (w / c) ** 2) * delta).sum(1) for c in ladder), wdr],
+        "magic": [dm + means(w, delta)[:j].sum() for j in (*magic.WEIGHTED_STEPS, None)],
+        "auto": [mdr, dm + means(recent, delta).sum(), wdr, mdr],
+    }
+    found = in_numpy(episodes, scores).value
+    assert found["mdr"][0] == pytest.approx(mdr)
+    assert found["mis"][0] == pytest.approx(means(m, r).sum())
+    for name, values in expected.items():
+        rungs, shares = rungs_and_shares(name, episodes, scores)
+        np.testing.assert_allclose(rungs[: len(values)], values, err_msg=name)
+        assert shares.min() >= 0 and shares[: len(values)].sum() == pytest.approx(1)
+        assert found[name][0] == pytest.approx(shares[: len(values)] @ values)
+
+
+@given(seeds, st.integers(1, 9))
+def test_simplex_minimum_matches_a_general_solver(seed, rank):
+    optimize = pytest.importorskip("scipy.optimize")
+    factor = np.random.default_rng(seed).normal(1, 1, (7, rank))
+    matrix = factor @ factor.T
+    matrix += np.diag(magic.RIDGE * np.diag(matrix))
+    best = optimize.nnls(
+        np.linalg.cholesky(matrix).T, np.linalg.solve(np.linalg.cholesky(matrix), np.ones(7))
+    )[0]
+    best, found = best / best.sum(), magic.simplex_minimum(factor @ factor.T)
+    assert found @ matrix @ found == pytest.approx(best @ matrix @ best, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("shape", [0.2, 0.7])
+def test_pareto_tail_matches_scipy(shape):
+    stats = pytest.importorskip("scipy.stats")
+    weights = np.sort(stats.genpareto.rvs(shape, size=100_000, random_state=0))
+    size = 949  # 3 sqrt(N), rounded up
+    cutoff, tail = weights[-size - 1], weights[-size:]
+    fitted, _, scale = stats.genpareto.fit(tail - cutoff, floc=0)
+    expected = stats.genpareto.ppf((np.arange(size) + 0.5) / size, fitted, cutoff, scale).clip(max=tail[-1])
+    found = np.exp(pareto.smooth(np.log(weights), np.int64(100_000)))
+    np.testing.assert_allclose(found[-size:], expected, rtol=0.03)
+    np.testing.assert_allclose(found[:-size], weights[:-size])
+    rewards = np.log(weights)[:, None]
+    episodes = ope.Episodes(rewards, np.ones(100_000, int), np.zeros_like(rewards))
+    value = in_numpy(episodes, ope.Scores(rewards[None]), names=["psis"]).value["psis"]
+    assert value == pytest.approx(np.average(rewards[:, 0], weights=found))
+
+
+def assert_same(left, right, tolerance=1e-9, names=NAMES):
+    for name in names:
+        for a, b in ((left.value, right.value), (left.stderr, right.stderr)):
+            np.testing.assert_allclose(a[name], b[name], tolerance, tolerance, err_msg=name)
+
+
+@given(seeds)
+def test_order_padding_and_empty_rows_are_irrelevant(seed):
+    episodes, scores = log_with_ratios(seed, count=150)
+    order = np.random.default_rng(seed).permutation(150)
+
+    def moved(x):
+        return np.pad(x[..., order, :], [(0, 0)] * (x.ndim - 2) + [(0, 40), (0, 3)], constant_values=np.inf)
+
+    episodes = replace(episodes, behavior_logp=0 * episodes.behavior_logp)
+    scores = replace(scores, logp=(scores.logp + 1).round() / 2)  # many equal weights
+    other = ope.Episodes(
+        moved(episodes.rewards), np.pad(episodes.lengths[order], (0, 40)), moved(episodes.behavior_logp)
+    )
+    with np.errstate(invalid="ignore"):
+        assert_same(in_numpy(episodes, scores), in_numpy(other, jax.tree.map(moved, scores)), 1e-7)
+
+
+@given(seeds, st.sampled_from([1e-6, -3.0, 1e6]))
+def test_values_scale_with_rewards(seed, factor):
+    episodes, scores = log_with_ratios(seed)
+    plain = in_numpy(episodes, scores).value
+    scaled = (
+        replace(episodes, rewards=factor * episodes.rewards),
+        replace(scores, q=factor * scores.q, v=factor * scores.v),
+    )
+    for name, value in in_numpy(*scaled).value.items():
+        np.testing.assert_allclose(value / factor, plain[name], 1e-6, err_msg=name)
+
+
+def test_the_logging_policy_gets_its_mean_return():
+    episodes, scores = random_log(0, count=200, padding=0.0, spread=0)
+    zero = np.zeros_like(scores.logp)
+    for name, value in in_numpy(
+        episodes, ope.Scores(scores.logp, zero, zero, log_marginal=zero), 1.0
+    ).value.items():
+        np.testing.assert_allclose(value, episodes.rewards.sum(1).mean(), 0.05 if name == "magic" else 1e-9)
+
+
+def test_true_ratios_give_the_weighted_estimates_also_with_unfinished_episodes():
+    episodes, scores = random_log(0, count=80, weighted=True)
+    episodes = replace(episodes, terminated=np.arange(80) % 3 > 0)
+    scores = replace(scores, log_marginal=(scores.logp - episodes.behavior_logp).cumsum(-1))
+    found = in_numpy(episodes, scores, names=["mis", "mdr", "auto", "wpdis", "wdr"]).value
+    np.testing.assert_allclose(
+        [found["mis"], found["mdr"], found["auto"]], [found["wpdis"], *[found["wdr"]] * 2]
+    )
+
+
+def test_compiled_float32_agrees_and_hopeless_candidates_stay_apart():
+    episodes, scores = log_with_ratios(3, candidates=6, weighted=True)
+    episodes.behavior_logp[0, 0] = scores.logp[:5, 0, 0] = scores.log_marginal[:5, 0, 0] = -np.inf
+    scores.logp[2] += 40
+    scores.logp[3] = scores.log_marginal[3] = -np.inf
+    scores.logp[4, 1, 0] = np.nan
+    found = jax.device_get(ope.estimate(episodes, scores, gamma=0.9, estimators=NAMES))
+    exact = in_numpy(episodes, jax.tree.map(lambda x: x[:2], scores))
+    assert_same(jax.tree.map(lambda x: x[:2], found), exact, 1e-3)
+    for name in NAMES:
+        assert np.isfinite(found.value[name][2]) and np.isnan(found.value[name][4:]).all(), name
+        assert found.verdict[name][3] == ope.Verdict.NO_OVERLAP, name
+        assert found.verdict[name][5] == ope.Verdict.UNSUPPORTED, name
+
+
+def test_gradients_are_finite_and_ignore_padding():
+    episodes, scores = log_with_ratios(4, count=30, horizon=3, candidates=1)
+    scores.logp[0, 0, 0] = scores.log_marginal[0, 0, 0] = -np.inf
+
+    def total(s):
+        return sum(ope.estimate(episodes, s, gamma=0.9, estimators=NAMES).value.values())[0]
+
+    for leaf in jax.tree.leaves(jax.device_get(jax.jit(jax.grad(total))(scores))):
+        assert np.isfinite(leaf).all() and leaf.any() and not leaf[np.isnan(scores.q)].any()
+
+
+def test_missing_input_is_named():
+    with pytest.raises(ope.InputError, match="'mdr' needs marginal ratios"):
+        ope.estimate(*random_log(0), gamma=0.9, estimators=["mdr"])
+
+
+def coins(group, world, behavior, candidate, **options):
+    policies = (catalog.coin_policy(world, p) for p in (behavior, candidate))
+    return Setting(group, "", world, *policies, 300, **options)
+
+
+def test_long_horizon_error_is_under_half_of_wdr():
+    setting, names = (
+        coins(LONG, catalog.model_win(60), 0.73, 0.27),
+        ("wdr", "auto", "mdr", "mis", "magic", "shrink"),
+    )
+    runs = [in_numpy(*setting.draw(seed)[:2], 1.0, names).value for seed in range(20)]
+    error = {name: np.linalg.norm([run[name] - setting.truth() for run in runs]) for name in names}
+    assert all(error[name] < 0.5 * error["wdr"] for name in names[1:]), error
+
+
+def test_auto_goes_back_to_wdr_when_the_model_is_wrong():
+    episodes, scores, _ = coins(WRONG, delayed(2, 10), 0.5, 0.7).draw(0)
+    hidden = (
+        episodes,
+        replace(scores, log_marginal=scores.logp - episodes.behavior_logp),
+    )  # as if nothing were hidden
+    poor_q = coins(WRONG, corridor(5, 10), 0.5, 0.7, misfit=True).draw(0)[:2]
+    right = coins(LONG, corridor(5, 50), 0.5, 0.8).draw(0)[:2]
+    used = [
+        describe(ESTIMATORS["auto"], rungs_and_shares("auto", *log, 1.0)[1])
+        for log in (hidden, poor_q, right)
+    ]
+    assert used == ["wdr", "wdr", "mdr"]
