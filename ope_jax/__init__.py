@@ -18,8 +18,11 @@ _HOMES = {
     "engine.estimate": ["estimate"],
     "engine.evaluate": ["evaluate"],
     "inference.estimates": ["Estimates"],
+    "inference.metrics": ["accuracy"],
     "logs.read": ["read"],
     "logs.stream": ["stream"],
+    "models.config": ["Training"],
+    "models.q": ["QModel", "fit_q"],
     "report.report": ["Report"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

@@ -5,7 +5,7 @@ pass takes `Sums` down each column; they merge across blocks, devices and hosts,
 second pass, given the merged sums, takes each episode's influence on that value (the delta method).
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -169,6 +169,11 @@ def merge_totals(left: Totals, right: Totals) -> Totals:
     return {name: _merge(left[name], right[name]) for name in left}
 
 
+def widen_totals(totals: Totals, width: int, per_step: Collection[str]) -> Totals:
+    """With at least `width` columns under the weights named in `per_step`. No value changes."""
+    return {name: _widen(sums, width) if name in per_step else sums for name, sums in totals.items()}
+
+
 def _merge(left: Sums, right: Sums) -> Sums:
     xp = namespace(left, right)
     width = max(left.shift.shape[-1], right.shift.shape[-1])
@@ -186,7 +191,7 @@ def _merge(left: Sums, right: Sums) -> Sums:
 def _widen(sums: Sums, width: int) -> Sums:
     """Later columns, in which these episodes have ended: weights stay, terms are 0."""
     extra = width - sums.shift.shape[-1]
-    if not extra:
+    if extra <= 0:
         return sums
 
     def pad(x: Array, mode: str) -> Array:

@@ -48,15 +48,11 @@ def rung_values(estimator: Estimator, totals: Totals, gamma: Array) -> Array:
     )
 
 
-def scaled_values(plan: Plan, totals: Totals, shares: dict[str, Array], gamma: Array) -> tuple[Array, Array]:
-    """[..., quantities] each value in units of exp(log scale), and those log scales."""
-    xp = namespace(totals)
-
-    def one(quantity: Estimator) -> tuple[Array, Array]:
-        if not quantity.blend:
-            return scaled_value(quantity.parts, totals, gamma)
-        value = (rung_values(quantity, totals, gamma) * shares[quantity.name]).sum(-1)
-        return value, xp.zeros_like(value)
-
-    values, scales = zip(*map(one, plan.quantities), strict=True)
-    return xp.stack(values, -1), xp.stack(xp.broadcast_arrays(*scales), -1)
+def scaled_value_of(
+    estimator: Estimator, totals: Totals, shares: dict[str, Array], gamma: Array
+) -> tuple[Array, Array]:
+    """[...] the value in units of exp(log scale), and that log scale."""
+    if not estimator.blend:
+        return scaled_value(estimator.parts, totals, gamma)
+    value = (rung_values(estimator, totals, gamma) * shares[estimator.name]).sum(-1)
+    return value, namespace(value).zeros_like(value)

@@ -13,7 +13,7 @@ from ope_jax.core.verdict import Verdict
 from ope_jax.core.weights import is_infinite
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.importance import LAST, MEAN_WEIGHT
-from ope_jax.estimators.plan import Plan, scaled_values
+from ope_jax.estimators.plan import Plan, scaled_value_of
 from ope_jax.inference import intervals, verdicts
 
 
@@ -54,7 +54,8 @@ class Measured(NamedTuple):
 
 def measure(plan: Plan, reduced: Reduced, gamma: Array) -> Measured:
     xp = namespace(reduced)
-    value, log_scale = scaled_values(plan, reduced.totals, reduced.shares, gamma)
+    scaled = [scaled_value_of(each, reduced.totals, reduced.shares, gamma) for each in plan.quantities]
+    value, log_scale = (xp.stack(each, -1) for each in zip(*scaled, strict=True))
     limit = float(np.log(np.finfo(value.dtype).max)) - 1
     scale = xp.exp(xp.minimum(log_scale, limit))
     value, stderr = value * scale, intervals.standard_error(reduced.moments, reduced.units) * scale

@@ -42,7 +42,9 @@ def model_fail() -> TabularWorld:
     transition, reward = np.zeros((2, 4, 2, 4))
     transition[0, 0, 1] = transition[0, 1, 2] = transition[1:, :, 3] = 1
     reward[1], reward[2] = 1, -1
-    return TabularWorld(np.eye(4)[0], transition, reward, np.arange(4) == 3, 2, observed=np.zeros(4, np.int32))
+    return TabularWorld(
+        np.eye(4)[0], transition, reward, np.arange(4) == 3, 2, observed=np.zeros(4, np.int32)
+    )
 
 
 def model_win(horizon: int = 20) -> TabularWorld:

@@ -1,0 +1,152 @@
+"""Whatever `evaluate` is given, as batches of whole episodes with their candidates."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from ope_jax.core.candidates import ActionProbs, Scores, map_logged
+from ope_jax.core.checks import require, require_indices
+from ope_jax.core.episodes import Episodes, check_shapes
+from ope_jax.core.errors import InputError
+from ope_jax.core.log import Log
+from ope_jax.core.scoring import check_candidate_shapes
+from ope_jax.core.steps import Steps, join, pack
+
+EPISODES_A_HOST = 10**12  # keeps the numbers of episodes on different hosts apart
+
+
+@dataclass(frozen=True)
+class Batch:
+    steps: Steps
+    candidates: Any  # arrays follow the flat steps, except that `Scores` may still be padded
+    ids: np.ndarray | None = None  # [N] what the source calls the episodes
+    names: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    width: int | None = None  # the horizon to which it came padded
+
+    def take(self, rows: np.ndarray) -> "Batch":
+        index = self.steps.where(rows)
+        candidates = map_logged(self.candidates, lambda x: self.flat(x)[:, index], lambda x: x[:, rows])
+        ids = None if self.ids is None else self.ids[rows]
+        return replace(self, steps=self.steps.take(rows), candidates=candidates, ids=ids)
+
+    def flat(self, per_step: np.ndarray) -> np.ndarray:
+        """One of the candidates' arrays as [K, T, ...]."""
+        padded = isinstance(self.candidates, Scores) and per_step.ndim == 3
+        return self.steps.unpad(per_step, 1) if padded else per_step
+
+    def split(self, most_steps: int) -> Iterator["Batch"]:
+        """Consecutive parts of about `most_steps` steps."""
+        cuts = np.flatnonzero(np.diff(self.steps.starts // most_steps)) + 1
+        if not len(cuts):
+            yield self
+        else:
+            yield from map(self.take, np.split(np.arange(len(self.steps.lengths)), cuts))
+
+
+def join_batches(parts: list[Batch]) -> Batch:
+    """For parts made by `Batch.take`."""
+    candidates = parts[0].candidates
+    if isinstance(candidates, (Scores, ActionProbs)):
+        candidates = jax.tree.map(lambda *x: np.concatenate(x, 1), *(part.candidates for part in parts))
+    return Batch(join([part.steps for part in parts]), candidates)
+
+
+class Source:
+    """The log, to be gone through as often as needed."""
+
+    def __init__(self, log: Any, candidates: Any, all_hosts: bool = False) -> None:
+        self.in_memory = isinstance(log, (Episodes, Log))
+        if not self.in_memory and (
+            isinstance(log, (str, dict)) or hasattr(log, "columns") or not isinstance(log, Iterable)
+        ):
+            raise InputError(
+                f"Cannot evaluate a {type(log).__name__}: pass ope.Episodes, ope.read(...) or ope.stream(...)."
+            )
+        if isinstance(log, Iterator):
+            raise InputError(
+                "The log is read more than once, so an iterator or generator will not do: pass a list, "
+                "or an object whose __iter__ starts afresh."
+            )
+        self._log, self._candidates, self.all_hosts = log, candidates, all_hosts
+        self._first_place = jax.process_index() * EPISODES_A_HOST if all_hosts else 0
+        self._whole = _batch(log, candidates, self._first_place) if self.in_memory else None
+        self._size: tuple[int, int] | None = None
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._whole is not None:
+            yield self._whole
+            return
+        episodes = steps = 0
+        for item in self._log:
+            part, candidates = item if isinstance(item, tuple) else (item, self._candidates)
+            batch = _batch(part, candidates, self._first_place + episodes)
+            episodes, steps = episodes + len(batch.steps.lengths), steps + len(batch.steps.rewards)
+            yield batch
+        if not episodes and self._size is None:
+            raise InputError("The log is empty: it gave no batches.")
+        if self._size not in (None, (episodes, steps)):
+            raise InputError(
+                f"The log changed between passes: first (episodes, steps) = {self._size}, then {(episodes, steps)}."
+            )
+        self._size = episodes, steps
+
+
+def _batch(log: Any, candidates: Any, first_place: int) -> Batch:
+    if isinstance(log, Episodes):
+        batch = Batch(_checked_pack(log), candidates, width=np.shape(log.rewards)[1])
+    elif isinstance(log, Log):
+        own = candidates is None
+        batch = Batch(log.steps, log.step_candidates, log.ids, log.names if own else (), log.notes)
+    else:
+        raise InputError(
+            f"A batch is a {type(log).__name__}: give ope.Episodes, a Log, or an (episodes, candidates) pair; "
+            "ope.stream turns data frames into these."
+        )
+    steps = batch.steps
+    if candidates is not None:
+        candidates = _flat_candidates(log, steps, candidates)
+    elif batch.candidates is None:
+        raise InputError("There are no candidates: pass some, or give the log a prob_NAME column for each.")
+    if first_place:
+        steps = replace(steps, numbers=first_place + np.arange(len(steps.lengths)))
+    if steps.clusters is not None:
+        steps = replace(steps, clusters=_cluster_ids(steps.clusters))
+    return replace(batch, steps=steps, candidates=batch.candidates if candidates is None else candidates)
+
+
+def _checked_pack(episodes: Episodes) -> Steps:
+    lists = {
+        name: np.asarray(x)
+        for name, x in vars(episodes).items()
+        if isinstance(x, list) and "observations" not in name
+    }
+    episodes = replace(episodes, **lists)
+    check_shapes(episodes)
+    lengths, horizon = np.asarray(episodes.lengths), np.shape(episodes.rewards)[1]
+    require(lengths != 0, lengths, "lengths", "episode {}".format, "an episode has at least one step")
+    require_indices(lengths, horizon + 1, "lengths", "episode {}".format)
+    return pack(episodes)
+
+
+def _flat_candidates(log: Episodes | Log, steps: Steps, candidates: Any) -> Any:
+    if isinstance(candidates, (Scores, ActionProbs)):
+        candidates = map_logged(candidates, np.asarray, np.asarray)
+        check_candidate_shapes(log.episodes if isinstance(log, Log) else log, candidates)
+    return (
+        ActionProbs(steps.unpad(candidates.probs, 1)) if isinstance(candidates, ActionProbs) else candidates
+    )
+
+
+def _cluster_ids(clusters: np.ndarray) -> np.ndarray:
+    """64-bit ids that are the same in every batch."""
+    if clusters.dtype.kind in "iub":
+        return clusters.astype(np.int64)
+    require(clusters == clusters, clusters, "clusters", "episode {}".format, "every episode needs a cluster")
+    labels, index = np.unique(clusters.astype(str), return_inverse=True)
+    digests = b"".join(hashlib.blake2b(label.encode(), digest_size=8).digest() for label in labels)
+    return np.frombuffer(digests, np.int64)[index]

@@ -1,0 +1,170 @@
+"""The checked layer: validate, fit, score, reduce in blocks, explain."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from ope_jax.core.candidates import Scores
+from ope_jax.core.checks import check_confidence, check_gamma
+from ope_jax.core.errors import InputError
+from ope_jax.engine import assumptions
+from ope_jax.engine.batches import Source
+from ope_jax.engine.findings import gather_evidence
+from ope_jax.engine.passes import reduce_log
+from ope_jax.engine.resample import bootstrap_all
+from ope_jax.engine.scored import ScoredLog
+from ope_jax.engine.scorer import ModelOptions
+from ope_jax.estimators import probes
+from ope_jax.estimators.estimator import Estimator
+from ope_jax.estimators.importance import LAST, STEP, WPDIS
+from ope_jax.estimators.plan import Plan, given_inputs
+from ope_jax.estimators.registry import ESTIMATORS, HEADLINES, choose_estimators
+from ope_jax.inference import bounds
+from ope_jax.report.report import Report
+
+MAX_CANDIDATES = 10_000  # selection holds a candidates x candidates matrix
+MAX_DRAWS = 100_000
+
+
+def evaluate(
+    log: Any,
+    candidates: Any = None,
+    *,
+    gamma: float,
+    names: Sequence[str] | None = None,
+    estimators: Iterable[str] | None = None,
+    q: Any = "auto",
+    behavior: Any = "auto",
+    continuing: bool = False,
+    confidence: float = 0.95,
+    reward_bounds: tuple[float, float] | None = None,
+    return_bounds: tuple[float, float] | None = None,
+    bootstrap: int = 0,
+    seed: int = 0,
+    progress: bool | None = None,
+    compile: bool | None = None,
+    all_hosts: bool = False,
+) -> Report:
+    """Each candidate's value, how sure that is, and which candidates the log supports.
+
+    Args:
+        log: `Episodes`, a `Log` from `read`, a `stream`, or any re-iterable of `Episodes`, `Log`s or
+            (episodes, candidates) pairs.
+        candidates: `Scores`, `ActionProbs`, `Tabular` or `Policies`; by default those in the log.
+        gamma: the discount, in [0, 1].
+        names: one for each candidate.
+        estimators: by default every standard one that the inputs allow.
+        q: "auto" fits a Q-model when the inputs allow, None never does; or the model's settings.
+        behavior: how to model the logging policy when its propensities were not logged.
+        continuing: value the task as if it had no time limit, by bootstrapping from the Q-model.
+        confidence: of every interval and bound.
+        reward_bounds: (low, high) of any one reward; asks for guaranteed bounds.
+        return_bounds: (low, high) of any discounted return; the same, and usually tighter.
+        bootstrap: the number of resamples, for percentile and BCa intervals beside the default ones.
+        seed: for folds, models and resamples.
+        progress: show progress bars; by default, on a terminal or in a notebook.
+        compile: whether the kernel is compiled or run on NumPy; by default small jobs use NumPy.
+        all_hosts: under `jax.distributed`, each process passes its own episodes and gets the joint report.
+
+    Raises:
+        InputError: naming the cause and the place.
+    """
+    check_gamma(gamma)
+    check_confidence(confidence)
+    if not isinstance(bootstrap, (int, np.integer)) or not (bootstrap == 0 or 20 <= bootstrap <= MAX_DRAWS):
+        raise InputError(
+            f"bootstrap is {bootstrap!r}: it is 0, or a number of resamples from 20 to {MAX_DRAWS:,}."
+        )
+    rewards = None if reward_bounds is None else bounds.check_bounds("reward_bounds", reward_bounds)
+    returns = None if return_bounds is None else bounds.check_bounds("return_bounds", return_bounds)
+    wanted = (
+        None if estimators is None else choose_estimators(estimators, ("behavior_logp", "q", "log_marginal"))
+    )
+    shown = sys.stderr.isatty() or "ipykernel" in sys.modules if progress is None else progress
+    marginal = any("log_marginal" in each.needs for each in wanted or map(ESTIMATORS.__getitem__, HEADLINES))
+    options = ModelOptions(float(gamma), q, behavior, continuing, seed, shown, marginal)
+
+    scored = ScoredLog(Source(log, candidates, all_hosts), options, compile, reward_bounds=rewards)
+    names = _names(names, scored)
+    scored.prepare(survey_first=bool(rewards or returns))
+    jobs = scored.jobs("estimating")
+    first = next(jobs)
+    if continuing and first.scores.v_end is None:
+        raise InputError("The continuing value needs a Q-model: let evaluate fit one, or give Scores.v_end.")
+    continuing = first.scores.v_end is not None
+    chosen = _estimators(wanted, first.rows.behavior_logp, first.scores)
+    headlines = _headlines(chosen, scored)
+    plan = _plan(chosen, headlines, first.rows.behavior_logp is not None, scored.clustered)
+    limits, notes = assumptions.return_limits(scored, float(gamma), continuing, rewards, returns)
+    with np.errstate(all="ignore"):  # what overflows or is undefined is caught by its verdict
+        reduced, tally = reduce_log(scored, plan, chain([first], jobs), headlines, limits)
+        evidence = gather_evidence(
+            scored, plan, chosen, reduced, tally, names, headlines, confidence, continuing
+        )
+        evidence = replace(evidence, notes=[*evidence.notes, *notes])
+        if limits and tally.margins is not None:
+            evidence = replace(
+                evidence, guaranteed=bounds.guaranteed(tally.margins, evidence.episodes, limits, confidence)
+            )
+        if bootstrap:
+            evidence = replace(
+                evidence, bootstrap=bootstrap_all(scored, plan, reduced.shares, evidence, bootstrap)
+            )
+    return Report(evidence)
+
+
+def _names(names: Sequence[str] | None, log: ScoredLog) -> list[str]:
+    if log.count > MAX_CANDIDATES:
+        raise InputError(
+            f"There are {log.count:,} candidates; a report holds {MAX_CANDIDATES:,}. "
+            "Shortlist with ope.estimate, which has no limit, or evaluate them in parts."
+        )
+    if names is None:
+        return list(log.names) or [f"candidate {k}" for k in range(log.count)]
+    names = [names] if isinstance(names, str) else [str(name) for name in names]
+    if len(names) != log.count:
+        raise InputError(f"There are {len(names)} names for {log.count} candidates.")
+    if len(set(names)) < len(names):
+        raise InputError(
+            f"The name {next(n for n in names if names.count(n) > 1)!r} is given to two candidates."
+        )
+    return names
+
+
+def _estimators(
+    wanted: tuple[Estimator, ...] | None, behavior_logp: Any, scores: Scores
+) -> tuple[Estimator, ...]:
+    given = given_inputs(behavior_logp, scores)
+    if wanted is None:
+        leading = [ESTIMATORS[name] for name in HEADLINES if set(ESTIMATORS[name].needs) <= set(given)]
+        return tuple(dict.fromkeys([*choose_estimators(None, given), *leading]))
+    chosen = choose_estimators([each.name for each in wanted], given)
+    # Selection needs influence terms from the main passes, in which `whole` estimators take no part.
+    return (*chosen, WPDIS) if all(each.whole for each in chosen) else chosen
+
+
+def _headlines(chosen: tuple[Estimator, ...], log: ScoredLog) -> list[str]:
+    names = [each.name for each in chosen if not each.whole]
+    usual = next(name for name in (*HEADLINES, *names) if name in names)
+    forced = {k: name for k, name in log.scorer.headline.items() if name in names}
+    return [forced.get(k, usual) for k in range(log.count)]
+
+
+def _plan(chosen: tuple[Estimator, ...], headlines: list[str], weighted: bool, clustered: bool) -> Plan:
+    extra = [probes.LOGGED]
+    if weighted:
+        extra += [probes.EXCESS_RATIO, WPDIS]  # the latter brings the per-step weights, for their ESS
+        extra += [probes.MODEL_GAP] * any("q" in each.needs for each in chosen)
+    plan = Plan(
+        tuple(each for each in chosen if not each.whole), weighted, tuple(extra), (LAST.name, STEP.name)
+    )
+    kept = (
+        [each.name for each in plan.quantities]
+        if clustered
+        else [*sorted(set(headlines)), probes.LOGGED.name]
+    )
+    return replace(plan, kept=tuple(kept))

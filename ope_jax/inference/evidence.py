@@ -1,0 +1,57 @@
+"""Everything that was learnt from a log: what a report is written from."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ope_jax.core.moments import Moments
+from ope_jax.core.verdict import Finding
+from ope_jax.inference.bootstrap import Bootstrap
+from ope_jax.inference.estimates import Estimates
+
+
+class Sample(NamedTuple):
+    """Episode by episode: all of them, or a random share of a very large log."""
+
+    log_weights: np.ndarray  # [K, n] last weights, row weights included
+    returns: np.ndarray  # [n]
+    row_weights: np.ndarray  # [n]
+
+
+class Probe(NamedTuple):
+    """[K] each."""
+
+    value: np.ndarray
+    stderr: np.ndarray
+    df: np.ndarray
+    skew: np.ndarray
+
+
+@dataclass(frozen=True)
+class Evidence:
+    names: list[str]
+    gamma: float
+    confidence: float
+    continuing: bool
+    episodes: int
+    steps: int
+    units: int  # independent episodes or clusters
+    estimates: Estimates  # with the findings applied
+    headlines: list[str]  # [K] the estimator that each candidate leads with
+    probes: dict[str, Probe]  # every estimator and probe, as measured
+    covariance: np.ndarray  # [K + 1, K + 1] of the headline values; the logging policy is last
+    gain: Moments  # [K] of the headline less the logging policy's value
+    findings: list[Finding]
+    notes: list[str]
+    seed: int
+    weights: dict[str, Any] = field(default_factory=dict)  # diagnostics, [K, ...] each
+    sample: Sample | None = None
+    shares: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # by blend and rung, [K]
+    guaranteed: dict[str, np.ndarray] | None = None  # by method, [2, K]
+    bootstrap: dict[str, list[Bootstrap]] = field(default_factory=dict)
+    models: dict[str, Any] = field(default_factory=dict)
+
+    def headline(self, by_estimator: dict[str, np.ndarray]) -> np.ndarray:
+        """[K] each candidate's entry under its own headline estimator."""
+        return np.array([by_estimator[name][k] for k, name in enumerate(self.headlines)])

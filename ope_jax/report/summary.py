@@ -1,0 +1,127 @@
+"""A report as plain data. Every other form of it is drawn from this one."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ope_jax.core.verdict import Verdict
+from ope_jax.estimators.probes import EXCESS_RATIO, LOGGED, MODEL_GAP
+from ope_jax.inference import verdicts
+from ope_jax.inference.diagnostics import QUANTILES
+from ope_jax.inference.evidence import Evidence
+from ope_jax.inference.intervals import interval, normal_quantile
+from ope_jax.inference.selection import Difference, Selection
+from ope_jax.report.decision import selection_summary
+from ope_jax.report.reasons import more_episodes, reasons
+
+
+def summarise(selection: Selection) -> dict[str, Any]:
+    evidence = selection.evidence
+    horizon = "with no time limit" if evidence.continuing else "to its end or time limit"
+    gains = selection.gains(normal_quantile(evidence.confidence))
+    return {
+        "quantity": f"expected return of an episode, {horizon}, discounted by {evidence.gamma:g}",
+        "gamma": evidence.gamma,
+        "confidence": evidence.confidence,
+        "episodes": evidence.episodes,
+        "steps": evidence.steps,
+        "logged": None if evidence.continuing else plain(_logged(evidence)),
+        "candidates": [plain(_candidate(selection, k, gains)) for k in range(len(evidence.names))],
+        "selection": plain(selection_summary(selection)),
+        "notes": evidence.notes,
+        "models": plain(evidence.models),
+    }
+
+
+def plain(data: Any) -> Any:
+    """Built-in types only, with None where there is no number, as JSON needs."""
+    if isinstance(data, float):
+        return float(data) if math.isfinite(data) else None
+    if isinstance(data, dict):
+        return {key: plain(value) for key, value in data.items()}
+    if isinstance(data, (list, tuple)):
+        return [plain(value) for value in data]
+    if isinstance(data, (np.ndarray, np.generic)):
+        return data.tolist() if np.isfinite(data).all() else plain(data.tolist())
+    return data
+
+
+def _logged(evidence: Evidence) -> dict[str, Any]:
+    value, stderr, df, skew = (x[0] for x in evidence.probes[LOGGED.name])
+    stderr = stderr if evidence.units > 1 else np.inf
+    lower, upper = interval(value, stderr, df, skew, normal_quantile(evidence.confidence))
+    verdict = verdicts.spread_verdict(df, verdicts.is_flat(value, stderr, evidence.units), evidence.units)
+    return {
+        "value": value,
+        "stderr": stderr,
+        "lower": lower,
+        "upper": upper,
+        "verdict": str(Verdict(int(verdict))),
+    }
+
+
+def _candidate(selection: Selection, k: int, gains: Difference) -> dict[str, Any]:
+    evidence = selection.evidence
+    estimates = {name: _estimate(evidence, k, name) for name in evidence.estimates.value}
+    headline = evidence.headlines[k]
+    compared = k in selection.usable and not evidence.continuing
+    entry = {
+        "name": evidence.names[k],
+        "estimator": headline,
+        **{
+            key: estimates[headline][key]
+            for key in ("value", "stderr", "lower", "upper", "verdict", "reasons")
+        },
+        "ess": evidence.estimates.ess[k],
+        "more_episodes": more_episodes(evidence, k),
+        "simultaneous": _ends(selection.simultaneous[:, k]),
+        "gain": {key: x[k] if compared else None for key, x in gains._asdict().items()},
+        "estimates": estimates,
+        "diagnostics": _diagnostics(evidence, k),
+    }
+    if evidence.guaranteed:
+        # A contradiction in the propensities voids the guarantee; missing coverage only widens it.
+        sound = not np.isnan(evidence.estimates.ess[k])
+        methods = {
+            name: _ends(ends[:, k] if sound else (None, None)) for name, ends in evidence.guaranteed.items()
+        }
+        entry["guaranteed"] = {**methods.pop("betting"), **methods}
+    return entry
+
+
+def _estimate(evidence: Evidence, k: int, name: str) -> dict[str, Any]:
+    estimates = evidence.estimates
+    verdict = Verdict(int(estimates.verdict[name][k]))
+    numbered = verdict < Verdict.NO_OVERLAP
+    entry: dict[str, Any] = {
+        key: getattr(estimates, key)[name][k] if numbered else None
+        for key in ("value", "stderr", "lower", "upper", "df")
+    }
+    entry.update(verdict=str(verdict), reasons=reasons(evidence, k, name))
+    if name in evidence.shares:
+        entry["used"] = {rung: shares[k] for rung, shares in evidence.shares[name].items() if shares[k] > 0}
+    if name in evidence.bootstrap and numbered:
+        drawn = evidence.bootstrap[name][k]
+        entry["bootstrap"] = {
+            "percentile": _ends(drawn.percentile),
+            "bca": _ends(drawn.bca),
+            "empty": drawn.empty,
+        }
+    return entry
+
+
+def _diagnostics(evidence: Evidence, k: int) -> dict[str, Any]:
+    found = {name: values[k] for name, values in evidence.weights.items()}
+    if found:
+        found["weight_quantiles"] = dict(zip(map(str, QUANTILES), found["weight_quantiles"], strict=True))
+        found["mean_weight"] = evidence.estimates.mean_weight[k]
+    for probe in (EXCESS_RATIO, MODEL_GAP):
+        if probe.name in evidence.probes and not np.isnan(evidence.estimates.ess[k]):
+            measured = evidence.probes[probe.name]
+            found[probe.name] = {"value": measured.value[k], "stderr": measured.stderr[k]}
+    return found
+
+
+def _ends(pair: Any) -> dict[str, Any]:
+    return {"lower": pair[0], "upper": pair[1]}

@@ -1,0 +1,116 @@
+"""A report as a table for a terminal."""
+
+import math
+import re
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from ope_jax.report.decision import listing
+
+WIDTH = 110
+EXPLAINED = 6  # distinct reasons printed; `to_dict` has every one
+
+
+def numbers(entry: dict[str, Any]) -> tuple[str, str]:
+    """A value and its interval, with the digits that the interval's width supports."""
+    if entry.get("value") is None:
+        return "-", "-"
+    return _number(entry["value"], entry), ends(entry)
+
+
+def ends(entry: dict[str, Any]) -> str:
+    lower, upper = (entry[key] for key in ("lower", "upper"))
+    return f"[{'-inf' if lower is None else _number(lower, entry)}, {'inf' if upper is None else _number(upper, entry)}]"
+
+
+def _number(x: float, entry: dict[str, Any]) -> str:
+    lower, upper = entry["lower"], entry["upper"]
+    if lower is None or upper is None or not 1e-7 * max(abs(x), 1) < upper - lower < 1e7 or abs(x) > 1e9:
+        return f"{x:.4g}"
+    return f"{x:.{max(0, 1 - math.floor(math.log10((upper - lower) / 4)))}f}"
+
+
+def render(summary: dict[str, Any], truth: Sequence[float] | None = None) -> str:
+    selection = summary["selection"]
+    heading = f"{summary['episodes']:,} episodes, {summary['steps']:,} steps. Value: {summary['quantity']}."
+    sections = [
+        [*_wrapped(selection["decision"]), *_wrapped(_best(summary))],
+        [*_wrapped(heading), *_table(summary, truth)],
+        _explanations(summary["candidates"]),
+        [line for note in summary["notes"] for line in _wrapped(f"Note: {note}", "  ")],
+    ]
+    return "\n\n".join("\n".join(map(_printable, lines)) for lines in sections if lines)
+
+
+def _printable(text: str) -> str:
+    """Names come from files: control characters in them must not drive the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _wrapped(text: str, indent: str = "") -> list[str]:
+    return textwrap.wrap(text, WIDTH, subsequent_indent=indent, break_on_hyphens=False)
+
+
+def _best(summary: dict[str, Any]) -> str:
+    best = summary["selection"]["best"]
+    if best is None or len(summary["candidates"]) - len(summary["selection"]["unjudged"]) < 2:
+        return ""
+    return f"The highest, {best['name']}, is worth {' '.join(numbers(best))} once its luck in being picked is allowed for."
+
+
+def _table(summary: dict[str, Any], truth: Sequence[float] | None) -> list[str]:
+    candidates = summary["candidates"]
+    entries = [
+        *candidates,
+        *([{"name": "(logging policy)", **summary["logged"]}] if summary["logged"] else []),
+    ]
+    values, intervals = zip(*map(numbers, entries), strict=True)
+    columns = {
+        "candidate": [_printable(entry["name"]) for entry in entries],
+        "value": values,
+        f"{100 * summary['confidence']:g}% interval": intervals,
+        "true value": []
+        if truth is None
+        else [_number(float(x), c) for x, c in zip(truth, candidates, strict=True)],
+        "guaranteed": [ends(c["guaranteed"]) for c in candidates if "guaranteed" in c],
+        "verdict": [entry["verdict"] for entry in entries],
+        "ESS": ["-" if c["ess"] is None else f"{c['ess']:,.{int(c['ess'] < 10)}f}" for c in candidates],
+        "by": [_estimator(c) for c in candidates],
+    }
+    aligned = []
+    for title, cells in columns.items():
+        if cells:
+            cells = [title, *cells, *[""] * (len(entries) - len(cells))]
+            pad = str.ljust if title in ("candidate", "verdict", "by") else str.rjust
+            width = max(map(len, cells))
+            aligned.append([pad(cell, width) for cell in cells])
+    return ["", *("  ".join(row).rstrip() for row in zip(*aligned, strict=True))]
+
+
+def _estimator(candidate: dict[str, Any]) -> str:
+    used = candidate["estimates"][candidate["estimator"]].get("used")
+    return f"{candidate['estimator']} ({'+'.join(used)})" if used else candidate["estimator"]
+
+
+def _explanations(candidates: list[dict[str, Any]]) -> list[str]:
+    """Candidates whose reasons differ only in their figures share one paragraph, with the first one's."""
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for candidate in candidates:
+        if candidate["reasons"]:
+            kind = re.sub(
+                r"[-+]?\d[\d.,]*(e[-+]?\d+)?", "", " ".join([candidate["verdict"], *candidate["reasons"][:2]])
+            )
+            groups.setdefault(kind, []).append(candidate)
+    lines = []
+    for first, *others in list(groups.values())[:EXPLAINED]:
+        more = (
+            f" It would take at least {first['more_episodes']:,} more episodes."
+            if first["more_episodes"]
+            else ""
+        )
+        alike = f" Likewise {listing([other['name'] for other in others])}." if others else ""
+        lines += _wrapped(
+            f"{first['name']} ({first['verdict']}): {' '.join(first['reasons'][:2])}{more}{alike}", "  "
+        )
+    return lines + ["Reasons for the rest are in the JSON and HTML reports."] * (len(groups) > EXPLAINED)
