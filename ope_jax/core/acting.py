@@ -53,6 +53,7 @@ class Kind(NamedTuple):
     choices: int | None  # how many discrete actions it spreads over, if it tells
     discrete: bool
     smoothed: bool  # deterministic and continuous
+    sampled: bool = False  # expectations over its actions need draws
 
 
 def distribution(policy: Policy, rows: Rows, bandwidth: Array | None) -> Any:
@@ -173,10 +174,11 @@ def _kind(chosen: Any, rows: Rows) -> Kind:
     whole = not jnp.issubdtype(rows.actions.dtype, jnp.floating)
     if isinstance(chosen, Categorical):
         return Kind(chosen.log_probs().shape[-1], True, False)
-    smoothed = isinstance(chosen, Deterministic) and chosen.smoothed
+    fixed = isinstance(chosen, Deterministic)
+    smoothed = fixed and chosen.smoothed
     if whole and (smoothed or isinstance(chosen, Gaussian)):
         raise InputError("its actions are floats, but the logged actions are integers.")
-    return Kind(None, whole or (isinstance(chosen, Deterministic) and not smoothed), smoothed)
+    return Kind(None, whole or (fixed and not smoothed), smoothed, not fixed)
 
 
 def _require_one_space(kinds: list[Kind]) -> None:

@@ -83,7 +83,7 @@ def count_policies(policies: Policies) -> int:
     if len(sizes) > 1 or sizes == {()}:
         found = ", ".join(str(size[0]) if size else "none" for size in sorted(sizes))
         raise InputError(
-            f"Policies.params must be stacked on one leading axis of candidates; its leading axes are {found}. "
+            f"Policies.params must be stacked on one axis of candidates; its leading axes are {found}. "
             + STACK_HINT
         )
     return sizes.pop()[0]

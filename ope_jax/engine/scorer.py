@@ -1,73 +1,214 @@
 """From a checked log and candidates in any form to flat `Scores`, fitting models where they are needed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import jax
 import numpy as np
 
-from ope_jax.core.arrays import log
-from ope_jax.core.candidates import ActionProbs, Scores, Tabular
-from ope_jax.core.checks import require_distributions, require_indices, step_place
+from ope_jax.core.acting import describe
+from ope_jax.core.candidates import Scores
+from ope_jax.core.checks import is_discrete, require_indices, step_place
 from ope_jax.core.errors import InputError
-from ope_jax.core.scoring import check_candidate_shapes, chosen_probs, uncovered_probs
+from ope_jax.core.policies import Policies, count_policies
 from ope_jax.core.steps import Steps
-from ope_jax.core.verdict import Finding
+from ope_jax.core.verdict import Finding, Verdict
+from ope_jax.models.choices import Chooser
+from ope_jax.models.config import ModelOptions, Training
+from ope_jax.models.counted_q import CountedQ
+from ope_jax.models.folds import can_fold
+from ope_jax.models.logged import broken, broken_finding, count_choices, log_ratios, with_logged_propensities
+from ope_jax.models.propensities import Propensities, fit_propensities
+from ope_jax.models.q import QModel, fingerprint, fit_steps
 
+__all__ = ["ModelOptions", "Scorer", "count_candidates", "fit_scorer", "needs_fit"]
 
-@dataclass(frozen=True)
-class ModelOptions:
-    """What `evaluate` was told about models."""
-
-    gamma: float
-    q: Any = "auto"
-    behavior: Any = "auto"
-    continuing: bool = False
-    seed: int = 0
-    progress: bool = False
-    marginal: bool = True
+OTHER_CANDIDATES = (
+    "The given Q was fitted for other candidates. Doubly robust estimates still hold, but the direct "
+    "method does not. Refit it: ope.fit_q(..., start=model)."
+)
 
 
 def count_candidates(candidates: Any) -> int:
+    if isinstance(candidates, Policies):
+        return count_policies(candidates)
     return len(candidates.logp if isinstance(candidates, Scores) else candidates.probs)
 
 
 def needs_fit(steps: Steps, candidates: Any, options: ModelOptions) -> bool:
-    return False
+    """Whether `fit_scorer` learns from its sample, which should then be large and random."""
+    smoothed = isinstance(candidates, Policies) and any(kind.smoothed for kind in describe(steps, candidates))
+    return smoothed or _lacks_propensities(steps) or _fits_q(steps, candidates, options)
 
 
-def fit_scorer(sample: Steps, candidates: Any, options: ModelOptions) -> "Scorer":
-    return Scorer()
+def _lacks_propensities(steps: Steps) -> bool:
+    return steps.behavior_logp is None and steps.behavior_probs is None
+
+
+def _fits_q(steps: Steps, candidates: Any, options: ModelOptions) -> bool:
+    return options.q is not None and steps.observations is not None and not isinstance(candidates, Scores)
 
 
 @dataclass
 class Scorer:
     """Scores any batch of whole episodes, and keeps what a report should say about how."""
 
+    chooser: Chooser | None = None  # None: the candidates come as `Scores`
+    propensities: Propensities | None = None
+    model: QModel | None = None
+    state_ratios: Callable[[Steps, np.ndarray], np.ndarray] | None = (
+        None  # [K, T], from the log action ratios
+    )
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     headline: dict[int, str] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
 
     def __call__(self, steps: Steps, candidates: Any) -> tuple[Steps, Scores]:
-        if steps.behavior_logp is None:
-            if steps.behavior_probs is None:
-                raise InputError("The log has no behavior_logp.")
-            chosen = np.take_along_axis(steps.behavior_probs, steps.actions[..., None].astype(np.int64), -1)
-            steps = replace(steps, behavior_logp=log(chosen).reshape(len(chosen), -1).sum(1))
-        if isinstance(candidates, Scores):
-            return steps, candidates
-        check_candidate_shapes(steps, candidates)
-        candidates = jax.tree.map(np.asarray, candidates)
-        place = step_place(steps)
-        require_indices(steps.actions, candidates.probs.shape[-1], "actions", place)
-        if isinstance(candidates, Tabular):
-            require_indices(steps.observations, candidates.probs.shape[1], "observations", place)
-        for k, probs in enumerate(candidates.probs):
-            where = place if isinstance(candidates, ActionProbs) else "state {}".format
-            require_distributions(probs, f"candidate {k}'s probabilities", where)
-        uncovered = None
-        if steps.behavior_probs is not None:
-            kept = np.multiply.reduceat(1 - uncovered_probs(steps, candidates), steps.starts, 1)
-            uncovered = 1 - kept
-        return steps, Scores(log(chosen_probs(steps, candidates)), uncovered=uncovered)
+        if self.chooser is None:
+            return self.with_propensities(steps), candidates
+        self.chooser.check(steps, candidates)
+        steps = self.with_propensities(steps)
+        if self.model is None:
+            scores = self.chooser.scores(steps, candidates)
+        else:
+            scores = self.model.fitted.scores(steps, candidates, self.chooser)
+        if self.state_ratios is not None:
+            ratios = log_ratios(scores.logp, steps.behavior_logp)
+            with np.errstate(invalid="ignore"):
+                scores = replace(scores, log_marginal=self.state_ratios(steps, ratios) + ratios)
+        self._refuse_broken(steps, scores)
+        return steps, scores
+
+    def with_propensities(self, steps: Steps) -> Steps:
+        if self.propensities is None:
+            return with_logged_propensities(steps)
+        return replace(steps, behavior_logp=self.propensities.logp(steps))
+
+    def _refuse_broken(self, steps: Steps, scores: Scores) -> None:
+        """Blank out, in place, the candidates that gave no number somewhere."""
+        bad = broken(scores.logp)
+        refused = {f.candidate for f in self.findings if f.verdict == Verdict.UNSUPPORTED}
+        for index in np.flatnonzero(bad.any(1)):
+            if index not in refused:
+                self.findings.append(broken_finding(steps, index, bad[index].argmax()))
+        blank = [index for index in range(len(bad)) if index in refused or bad[index].any()]
+        for values in vars(scores).values():
+            if values is not None:
+                values[blank] = np.nan
+
+
+def fit_scorer(sample: Steps, candidates: Any, options: ModelOptions) -> Scorer:
+    """Fit what `options` ask for and the inputs allow. `sample` is the log, or a random part of it."""
+    _check_options(sample, candidates, options)
+    scorer = Scorer()
+    if not isinstance(candidates, Scores):
+        scorer.chooser = Chooser.of(sample, candidates, options.seed)
+        scorer.chooser.check(sample, candidates)
+    if _lacks_propensities(sample):
+        _add_propensities(scorer, sample, options)
+    if scorer.chooser is None or not needs_fit(sample, candidates, options):
+        return scorer
+    sample = scorer.with_propensities(sample)
+    scorer.chooser = chooser = scorer.chooser.with_bandwidth(sample)
+    if _fits_q(sample, candidates, options):
+        _add_q(scorer, sample, candidates, chooser, options)
+    if scorer.model and not isinstance(scorer.model.fitted, CountedQ) and options.marginal:
+        _add_state_ratios(scorer, sample, candidates, chooser, options)
+    _explain_smoothing(scorer, chooser)
+    return scorer
+
+
+def _check_options(sample: Steps, candidates: Any, options: ModelOptions) -> None:
+    if not (isinstance(options.q, Training | QModel | None) or _is_auto(options.q)):
+        raise InputError(f"q is {options.q!r}: give 'auto', None, an ope.Training or a model from ope.fit_q.")
+    if not (isinstance(options.behavior, Training | None) or _is_auto(options.behavior)):
+        raise InputError(f"behavior is {options.behavior!r}: give 'auto', None or an ope.Training.")
+    given = isinstance(candidates, Scores) and candidates.v_end is not None
+    asked = isinstance(options.q, Training | QModel) or (options.continuing and not given)
+    if asked and not _fits_q(sample, candidates, options):
+        what = "The continuing value needs a fitted Q, which" if options.continuing else "A fitted Q"
+        raise InputError(
+            f"{what} needs the log's observations, q other than None, and candidates as ope.ActionProbs, "
+            "ope.Tabular or ope.Policies."
+        )
+
+
+def _is_auto(option: Any) -> bool:
+    return isinstance(option, str) and option == "auto"
+
+
+def _add_propensities(scorer: Scorer, sample: Steps, options: ModelOptions) -> None:
+    if options.behavior is None or sample.actions is None:
+        raise InputError(
+            "The log has no propensities (behavior_logp). Estimating them needs the logged actions, "
+            "and behavior other than None."
+        )
+    choices = scorer.chooser.choices if scorer.chooser else None
+    if scorer.chooser is None and is_discrete(sample.actions):
+        choices = count_choices(sample)
+        require_indices(sample.actions, choices, "actions", step_place(sample))
+    scorer.propensities = fitted = fit_propensities(sample, choices, options)
+    blind = ", and taken to ignore the state, as the log has no observations" * (sample.observations is None)
+    scorer.notes.append(f"The logging policy was estimated by {fitted.kind}, cross-fitted by episode{blind}.")
+    scorer.findings += fitted.findings
+    scorer.details["behavior"] = {"model": fitted.kind, "miscalibration": fitted.errors}
+
+
+def _add_q(scorer: Scorer, sample: Steps, candidates: Any, chooser: Chooser, options: ModelOptions) -> None:
+    if isinstance(options.q, QModel):
+        model: QModel | None = options.q
+        options.q.require_fit_for(len(chooser.kinds), options)
+        if options.q.fingerprint != fingerprint(candidates):
+            if options.continuing or isinstance(options.q.fitted, CountedQ):
+                raise InputError("The given Q was fitted for other candidates. Refit it with ope.fit_q.")
+            scorer.findings.append(Finding(OTHER_CANDIDATES, Verdict.UNRELIABLE, "dm"))
+    else:
+        required = options.continuing or isinstance(options.q, Training)
+        model = fit_steps(sample, candidates, chooser, options, required=required)
+    if model is None:
+        scorer.notes.append(
+            "Q was not fitted: there are too few independent episodes to cross-fit a network."
+        )
+        return
+    scorer.model = model
+    scorer.findings += model.findings
+    scorer.headline |= dict.fromkeys(np.flatnonzero(model.fitted.failed).tolist(), "wpdis")
+    how = "counted exactly in a table"
+    if model.convergence is not None:
+        scorer.details["convergence"] = model.convergence
+        how = "fitted by a network"
+    scorer.notes.append(f"Q was {how}, cross-fitted on {model.fitted.episodes:,} episodes.")
+
+
+def _add_state_ratios(
+    scorer: Scorer, sample: Steps, candidates: Any, chooser: Chooser, options: ModelOptions
+) -> None:
+    """A network where products of ratios collapse. Elsewhere those products serve, and need no fit."""
+    from ope_jax.models.ratios import fit_state_ratios, past_ratios, weights_collapse
+
+    if can_fold(sample, options.seed) and weights_collapse(sample, candidates, chooser):
+        fitted = fit_state_ratios(sample, candidates, chooser, options)
+        scorer.state_ratios = lambda steps, _: fitted(steps)
+    else:
+        scorer.state_ratios = past_ratios
+
+
+def _explain_smoothing(scorer: Scorer, chooser: Chooser) -> None:
+    if chooser.bandwidth is None:
+        return
+    scorer.details["bandwidth"] = chooser.bandwidth.tolist()
+    widths = ", ".join(f"{width:.3g}" for width in chooser.bandwidth[:4]) + ", ..." * (
+        len(chooser.bandwidth) > 4
+    )
+    for index in chooser.smoothed:
+        direct = scorer.model is not None and index not in scorer.headline
+        reason = (
+            "It is deterministic with continuous actions, so it has no density ratio. "
+            + "Its headline is the direct method. " * direct
+            + f"Weighted estimates use a Gaussian kernel around its action (bandwidth {widths}, unless it "
+            "set its own), which biases them."
+        )
+        scorer.findings.append(Finding(reason, Verdict.CAUTION, "all", index))
+        if direct:
+            scorer.headline[index] = "dm"

@@ -1,0 +1,62 @@
+"""Whether an estimated logging policy predicts the actions of episodes that it was not fitted on."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ope_jax.core.arrays import divide
+from ope_jax.core.steps import Steps
+
+BINS = 10
+ALARM = 4.5  # standard errors
+LEAST_ERROR = 0.02  # in probability; a long log would otherwise flag errors too small to matter
+
+
+class Forecast(NamedTuple):
+    probs: np.ndarray  # [T, D, A] of each outcome, for each part of the action
+    outcomes: np.ndarray  # [T, D]
+
+
+def miscalibration(steps: Steps, forecast: Forecast) -> dict[str, float]:
+    """The errors in probability that are both large and beyond chance, by what they follow.
+
+    Under a right model, what happened less what was forecast has mean 0 in any group of steps that is known
+    before the action is taken.
+    """
+    probs, outcomes = forecast
+    _, parts, choices = probs.shape
+    weight = np.ones(len(probs)) if steps.weights is None else steps.weights[steps.episode]
+    weight = np.broadcast_to((weight / weight.mean())[:, None, None], probs.shape)
+    option = np.arange(choices)
+    surprise = (outcomes[..., None] == option) - probs
+    each = np.arange(parts)[:, None] * choices + option
+
+    def split(marks: np.ndarray) -> np.ndarray:
+        return each * 3 + marks
+
+    repeated = np.where(steps.step[:, None, None] > 0, np.roll(outcomes, 1, 0)[..., None] == option, 2)
+    late = [(x > np.median(x))[:, None, None] for x in (steps.step, steps.places[steps.episode])]
+    groupings = {
+        "its own forecasts": each * BINS + np.minimum(probs * BINS, BINS - 1).astype(int),
+        "the previous action": split(repeated),
+        "the step": split(late[0]),
+        "the order of the episodes": split(late[1]),
+    }
+    if parts > 1:
+        groupings["the other parts of the action"] = each * choices + np.roll(outcomes, 1, 1)[..., None]
+    errors = {name: _error(group, surprise, probs, weight) for name, group in groupings.items()}
+    return {name: error for name, error in errors.items() if error > LEAST_ERROR}
+
+
+def _error(group: np.ndarray, surprise: np.ndarray, probs: np.ndarray, weight: np.ndarray) -> float:
+    """The share of probability that is misplaced, less what chance explains; 0 if chance explains it all."""
+    index = np.broadcast_to(group, probs.shape).ravel()
+    total = np.bincount(index, (weight * surprise).ravel())
+    # The observed part of the variance keeps a group of a few steps from looking significant.
+    variance = np.bincount(index, (weight**2 * np.maximum(probs * (1 - probs), surprise**2 / 2)).ravel())
+    expected = np.bincount(index, (weight**2 * probs * (1 - probs)).ravel())
+    excess = divide(total**2 - expected, variance)
+    # An action's errors mirror the other actions', which doubles the usual variance of a chi-square.
+    if excess.sum() <= ALARM * np.sqrt(4 * np.count_nonzero(variance)):
+        return 0.0
+    return float(np.sqrt(np.maximum(total**2 - expected, 0)).sum() / (2 * probs.shape[0] * probs.shape[1]))

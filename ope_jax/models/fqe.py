@@ -1,0 +1,156 @@
+"""Fitted Q evaluation of K candidates at once, with a network."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from ope_jax.core.arrays import Array, PyTree
+from ope_jax.core.candidates import Scores
+from ope_jax.core.errors import InputError
+from ope_jax.core.steps import Steps
+from ope_jax.core.verdict import Finding
+from ope_jax.models import convergence
+from ope_jax.models.choices import Choices, Chooser, Gathered
+from ope_jax.models.config import ModelOptions, Training
+from ope_jax.models.features import ActionBasis, StateCoder, clock, input_width
+from ope_jax.models.folds import fold_rows, require_folds, thinned
+from ope_jax.models.logged import action_ratios, broken, broken_finding, take_rows
+from ope_jax.models.networks import Network, as_network, forward, initial_params
+from ope_jax.models.retrace import RETRACE, q_of, reach
+from ope_jax.models.returns import Timeline, Units, require_continuable, with_final_steps
+from ope_jax.models.trainer import WINDOW, History, train
+
+
+@dataclass(frozen=True, repr=False)
+class NetworkQ:
+    network: Network
+    params: list[PyTree]  # for each fold, fitted on the other
+    coder: StateCoder
+    basis: ActionBasis
+    units: Units
+    options: ModelOptions
+    episodes: int  # how many it was fitted on
+    failed: np.ndarray  # [K]
+    findings: list[Finding]
+    convergence: dict[str, list[Any]]
+
+    def scores(self, steps: Steps, candidates: Any, chooser: Chooser) -> Scores:
+        """Flat scores with q and v, and v_end if continuing."""
+        if chooser.choices != self.basis.choices:
+            raise InputError("Q was fitted for another action space than that of these candidates.")
+        if not self.options.continuing:
+            return self._scores(steps, candidates, chooser, None)
+        require_continuable(steps, candidates, self.options.gamma)
+        return self._scores(steps, candidates, chooser, self._end_values(steps, candidates, chooser))
+
+    def _scores(self, steps: Steps, candidates: Any, chooser: Chooser, v_end: Array | None) -> Scores:
+        gathered = Gathered(steps, len(chooser.kinds))
+        q, v = np.empty((2, *gathered.logp.shape))
+        for fold, rows in enumerate(fold_rows(steps, self.options.seed)):
+            for at, choices in chooser.blocks(steps, candidates, rows, self.basis):
+                gathered.add(at, choices)
+                q[:, at], v[:, at] = self._values(fold, steps, at, choices)
+        return replace(gathered.scores(), q=q, v=v, v_end=v_end)
+
+    def _end_values(self, steps: Steps, candidates: Any, chooser: Chooser) -> np.ndarray:
+        longer, real = with_final_steps(steps)
+        v_end = np.zeros((len(chooser.kinds), len(steps.lengths)))
+        for fold, rows in enumerate(fold_rows(longer, self.options.seed)):
+            for at, choices in chooser.blocks(longer, candidates, rows[~real[rows]], self.basis):
+                v_end[:, longer.episode[at]] = self._values(fold, longer, at, choices)[1]
+        return v_end
+
+    def _values(self, fold: int, steps: Steps, at: np.ndarray, choices: Choices) -> np.ndarray:
+        """[2, K, B] Q and V at the positions `at`."""
+        padded = np.resize(at, choices.logp.shape[1])
+        inputs = self.coder(take_rows(steps.observations, padded), steps.step[padded])
+        taken = self.basis.of_actions(np.asarray(steps.actions)[padded])
+        both = np.asarray(_q_and_v(self.network, self.params[fold], inputs, taken, choices.expected), float)
+        both[:, self.failed] = np.nan
+        return self.units.at(steps.step[at]) + self.units.scale * both[..., : len(at)]
+
+
+@partial(jax.jit, static_argnums=0)
+def _q_and_v(network: Network, params: PyTree, inputs: Array, taken: Array, expected: Array) -> Array:
+    outputs = forward(network, params, inputs)
+    return jax.numpy.stack([q_of(outputs, taken).T, (outputs.swapaxes(0, 1) * expected).sum(-1)])
+
+
+def fit_network_q(
+    steps: Steps, candidates: Any, chooser: Chooser, options: ModelOptions, start: NetworkQ | None = None
+) -> NetworkQ:
+    """Fit from nothing, or carry on from `start`."""
+    require_folds(steps, options.seed, "Q")
+    if options.continuing:
+        require_continuable(steps, candidates, options.gamma)
+    settings = options.q if isinstance(options.q, Training) else Training()
+    basis = start.basis if start else ActionBasis.fit(np.asarray(steps.actions), chooser.choices)
+    horizon, count = 1 if options.continuing else int(steps.lengths.max()), len(chooser.kinds)
+    cells = input_width(steps.observations) + (count + 1) * (basis.size + 2)
+    steps, candidates = thinned(steps, candidates, cells, options.seed)
+    line = Timeline.of(steps, options.gamma, options.continuing, horizon)
+    times = clock(horizon, options.gamma)
+    coder = replace(start.coder, clock=times) if start else StateCoder.fit(line.steps.observations, times)
+    units = Units.fit(line)
+    data, bad = _training_data(line, candidates, chooser, coder, basis, units)
+    usable = ~bad.any(0)
+
+    network = start.network if start else as_network(settings.network)
+    params = start.params if start else initial_params(network, coder.width, count, basis.size, options.seed)
+    crossing = line.span / reach(data["ratio"], line.discounts.mean())
+    rule = partial(convergence.settled, crossing, start is not None)
+    label = "Fitting Q" if options.progress else None
+    settings = replace(settings, network=network)
+    params, history = train(RETRACE, data, line.steps, params, rule, settings, options.seed, label, usable)
+
+    failed, updates = usable & convergence.diverged(history), WINDOW * len(history.fitted["loss"])
+    slow = usable & ~failed & convergence.unfinished(history, crossing)
+    findings = [broken_finding(line.steps, k, bad[:, k].argmax()) for k in _which(~usable)]
+    findings += [convergence.divergence_finding(k, options.continuing) for k in _which(failed)]
+    findings += [convergence.unfinished_finding(k, updates, options.continuing) for k in _which(slow)]
+    curves = _curves(history, units, usable)
+    episodes = len(steps.lengths)
+    return NetworkQ(
+        network, params, coder, basis, units, options, episodes, failed | ~usable, findings, curves
+    )
+
+
+def _training_data(
+    line: Timeline, candidates: Any, chooser: Chooser, coder: StateCoder, basis: ActionBasis, units: Units
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """What `RETRACE` reads, and [T, K] where candidates gave no number. Those are blanked out whole."""
+    steps = line.steps
+    logp, expected = chooser.everywhere(steps, candidates, basis)
+    bad = broken(logp) | ~np.isfinite(expected.sum(-1))
+    logp[:, bad.any(0)], expected[:, bad.any(0)] = -np.inf, 0
+    limits = (line.value_range() - units.at(steps.step)[:, None]) / units.scale
+    facts = np.column_stack([units.rewards(line), line.discounts, line.weights, limits])
+    data = {
+        "inputs": coder(steps.observations, steps.step),
+        "taken": basis.of_actions(np.asarray(steps.actions)),
+        "expected": expected,
+        "ratio": action_ratios(logp, steps, chooser.choices is not None) * line.real[:, None],
+        "facts": facts.astype(np.float32),
+    }
+    return data, bad
+
+
+def _which(flags: np.ndarray) -> list[int]:
+    return np.flatnonzero(flags).tolist()
+
+
+def _curves(history: History, units: Units, usable: np.ndarray) -> dict[str, list[Any]]:
+    """The held-out loss, and V on a few held-out first steps, before each round. None: no number."""
+
+    def listed(curves: np.ndarray) -> list[Any]:
+        return np.where(np.isfinite(curves) & usable, curves.astype(object), None).T.tolist()
+
+    loss, value = (history.held_out[name].astype(float) for name in ("loss", "value"))
+    return {
+        "updates": list(range(0, WINDOW * len(loss), WINDOW)),
+        "loss": listed(loss * units.scale**2),
+        "value": listed(units.baseline[0] + value * units.scale),
+    }

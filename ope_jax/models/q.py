@@ -1,0 +1,165 @@
+"""A fitted Q-model as users hold it, whichever kind it is."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from ope_jax.core.candidates import ActionProbs, Scores, map_logged
+from ope_jax.core.checks import check_gamma, check_steps, require
+from ope_jax.core.episodes import PER_STEP, Episodes, check_shapes
+from ope_jax.core.errors import InputError
+from ope_jax.core.log import Log
+from ope_jax.core.scoring import check_candidate_shapes
+from ope_jax.core.steps import Steps, pack
+from ope_jax.core.verdict import Finding
+from ope_jax.models.choices import Chooser
+from ope_jax.models.config import ModelOptions, Training
+from ope_jax.models.counted_q import CountedQ, fit_counted_q
+from ope_jax.models.folds import can_fold
+from ope_jax.models.logged import with_logged_propensities
+
+if TYPE_CHECKING:
+    from ope_jax.models.fqe import NetworkQ
+
+
+@dataclass(frozen=True, repr=False)
+class QModel:
+    """Cross-fitted Q for K candidates, from `fit_q`.
+
+    Attributes:
+        values: [K] the direct method's estimate on the log it was fitted on; NaN where the fit failed.
+    """
+
+    fitted: "NetworkQ | CountedQ"
+    options: ModelOptions
+    fingerprint: bytes
+    values: np.ndarray | None = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What went wrong, such as a candidate whose fit has not converged. Empty if nothing did."""
+        return self.fitted.findings
+
+    @property
+    def convergence(self) -> dict[str, list[Any]] | None:
+        """The "updates" so far, and each candidate's held-out "loss" and "value" then. None for a table."""
+        return None if isinstance(self.fitted, CountedQ) else self.fitted.convergence
+
+    def score(self, episodes: Episodes | Log, candidates: Any) -> Scores:
+        """`ope.score` with q and v filled in, ready for `ope.estimate`."""
+        steps, flat, chooser = _checked(episodes, candidates, self.options.seed)
+        self.require_count(len(chooser.kinds))
+        scores = self.fitted.scores(steps, flat, chooser)
+        horizon = episodes.rewards.shape[1] if isinstance(episodes, Episodes) else steps.lengths.max()
+
+        def padded(x: np.ndarray) -> np.ndarray:
+            result = np.zeros((len(x), len(steps.lengths), horizon), x.dtype)
+            result[:, steps.episode, steps.step] = x
+            return result
+
+        return map_logged(scores, padded)
+
+    def require_count(self, count: int) -> None:
+        if count != len(self.fitted.failed):
+            raise InputError(f"Q was fitted for {len(self.fitted.failed)} candidates, not {count}.")
+
+    def require_fit_for(self, count: int, options: ModelOptions) -> None:
+        self.require_count(count)
+        for name in ("gamma", "continuing"):
+            fitted, asked = getattr(self.options, name), getattr(options, name)
+            if fitted != asked:
+                raise InputError(f"Q was fitted with {name}={fitted}, not {asked}.")
+
+    def __repr__(self) -> str:
+        kind = "table" if isinstance(self.fitted, CountedQ) else "network"
+        return (
+            f"QModel({kind}, gamma={self.options.gamma}, values={self.values}, {len(self.findings)} findings)"
+        )
+
+
+def fit_q(
+    episodes: Episodes | Log,
+    candidates: Any,
+    *,
+    gamma: float,
+    continuing: bool = False,
+    training: Training | None = None,
+    start: QModel | None = None,
+    seed: int = 0,
+    progress: bool = False,
+) -> QModel:
+    """Fitted Q evaluation of all candidates at once: exact counts for integer states, or else a network.
+
+    The result depends on the arguments alone, and none is changed. Given an earlier model as `start`, a
+    network carries on from it, with the same folds, and needs fewer updates. `training` asks for a network.
+    """
+    check_gamma(gamma)
+    if not isinstance(training, Training | None) or not isinstance(start, QModel | None):
+        raise InputError("training must be an ope.Training, and start a model from ope.fit_q.")
+    seed = start.options.seed if start else seed
+    options = ModelOptions(gamma, training or "auto", None, continuing, seed, progress, marginal=False)
+    steps, flat, chooser = _checked(episodes, candidates, seed)
+    if start:
+        start.require_fit_for(len(chooser.kinds), options)
+    model = fit_steps(steps, flat, chooser, options, start, required=True)
+    assert model is not None
+    fields = {name: jax.tree.map(lambda x: x[steps.starts], getattr(steps, name)) for name in PER_STEP}
+    openings = replace(steps, lengths=np.ones_like(steps.lengths), **fields)
+    v = model.fitted.scores(openings, map_logged(flat, lambda x: x[:, steps.starts]), chooser).v
+    return replace(model, values=np.average(np.asarray(v), 1, steps.weights))
+
+
+def fit_steps(
+    steps: Steps,
+    candidates: Any,
+    chooser: Chooser,
+    options: ModelOptions,
+    start: QModel | None = None,
+    required: bool = False,
+) -> QModel | None:
+    """None if there are too few episodes for a network, unless one is `required`."""
+    if steps.observations is None:
+        raise InputError("Fitting Q needs the log's observations.")
+    earlier = None if start is None or isinstance(start.fitted, CountedQ) else start.fitted
+    fitted: NetworkQ | CountedQ | None = None
+    if not isinstance(options.q, Training) and earlier is None:
+        fitted = fit_counted_q(steps, candidates, chooser, options)
+    if fitted is None and (required or can_fold(steps, options.seed)):
+        from ope_jax.models.fqe import fit_network_q  # flax and optax load only when they are needed
+
+        fitted = fit_network_q(steps, candidates, chooser, options, earlier)
+    return fitted and QModel(fitted, options, fingerprint(candidates))
+
+
+def fingerprint(candidates: Any) -> bytes:
+    """Tells whether a model is being used for the candidates it was fitted for, where their form can."""
+    digest = hashlib.sha256()
+    for leaf in [] if isinstance(candidates, ActionProbs) else jax.tree.leaves(candidates):
+        if jax.numpy.issubdtype(jax.numpy.result_type(leaf), np.number):
+            digest.update(np.asarray(leaf, np.float32).tobytes())
+    return digest.digest()
+
+
+def _checked(episodes: Episodes | Log, candidates: Any, seed: int) -> tuple[Steps, Any, Chooser]:
+    """The log and the candidates as flat steps."""
+    if isinstance(candidates, Scores):
+        raise InputError("Q needs each candidate's whole distribution: ope.ActionProbs, Tabular or Policies.")
+    if isinstance(episodes, Log):
+        steps = episodes.steps
+    else:
+        check_shapes(episodes)
+        lengths, horizon = np.asarray(episodes.lengths), episodes.rewards.shape[1]
+        good = (lengths >= 1) & (lengths <= horizon) & (lengths == np.floor(lengths))
+        require(good, lengths, "lengths", "episode {}".format, f"expected a whole number from 1 to {horizon}")
+        steps = pack(episodes)
+    if isinstance(candidates, ActionProbs):
+        check_candidate_shapes(episodes.episodes if isinstance(episodes, Log) else episodes, candidates)
+        candidates = map_logged(candidates, lambda x: steps.unpad(x, 1))
+    check_steps(steps)
+    chooser = Chooser.of(steps, candidates, seed)
+    chooser.check(steps, candidates)
+    steps = with_logged_propensities(steps)
+    return steps, candidates, chooser.with_bandwidth(steps)

@@ -1,0 +1,174 @@
+"""The one optax loop. It runs in rounds whose cost and shapes ignore the size of the log.
+
+A round takes windows of consecutive steps, works out their targets with the parameters as they stand, and
+then makes one update for each place in a window.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from tqdm.auto import tqdm
+
+from ope_jax.core.arrays import Array, PyTree
+from ope_jax.core.steps import Steps
+from ope_jax.models.config import Training
+from ope_jax.models.folds import FOLDS, fold_rows
+from ope_jax.models.networks import Network, as_network, forward, squared_size
+
+WINDOW = 32
+BATCHES = (64, 256)  # windows in a round, for small logs and for the rest
+SMALL_LOG = 2048
+ROUND_CELLS = 2**23
+COOLING = 32  # rounds, plus a share of those that went before
+NOISE_FLOOR = 1e-3
+ADAM = optax.adam(5e-3, b2=0.99)
+
+Batch = dict[str, Array]
+
+
+class Task(NamedTuple):
+    """What to learn. Arrays lead with [WINDOW + 1, windows]; outputs end with [K, F]."""
+
+    # From outputs and windows: WINDOW examples, each with "inputs"; and [windows, K] numbers to watch.
+    examples: Callable[[Array, Batch], tuple[Batch, Batch]]
+    loss: Callable[[Array, Batch], Array]  # [..., K] from the outputs and examples
+    prior: float  # the weight of the penalty on the parameters, in steps of data
+    squared: bool = False  # the loss is a squared error, to be judged against each head's own noise
+
+
+@dataclass(frozen=True)
+class History:
+    """[rounds, K] each, averaged over the folds."""
+
+    fitted: dict[str, np.ndarray]  # on the windows about to be trained on
+    held_out: dict[str, np.ndarray]  # on fixed windows that open episodes of the other fold
+    settled: np.ndarray  # [K] what the stopping rule last said
+
+
+def train(
+    task: Task,
+    data: dict[str, np.ndarray],
+    steps: Steps,
+    params: list[PyTree],
+    settled: Callable[[History], np.ndarray],
+    settings: Training,
+    seed: int,
+    label: str | None,
+    heads: np.ndarray | None = None,
+) -> tuple[list[PyTree], History]:
+    """Fit each fold's `params` on the other's rows of `data` [T, ...], with a progress bar if labelled.
+
+    The rate stays full until all of `settled` is true, and then falls to 0. Only `heads` [K] are trained.
+    """
+    network, optimizer = as_network(settings.network), settings.optimizer or ADAM
+    heads = np.ones(params[0]["own"].shape[1], bool) if heads is None else heads
+    shares = (heads / max(heads.sum(), 1)).astype(np.float32)
+    penalty = np.float32(task.prior * FOLDS / len(steps.rewards))
+    states = [(p, _start(optimizer, p)) for p in jax.device_put(params)]
+    most = -(-settings.max_updates // WINDOW)
+    hot, end = most - most // 3, most
+    batches, records = _batches(data, steps, params[0]["own"][0].size, seed), []
+    batch, done = next(batches), np.zeros(len(heads), bool)
+    with tqdm(desc=label, total=most * WINDOW, unit="update", disable=label is None, leave=False) as bar:
+        while len(records) < end:
+            rate = np.float32(min(1, (end - len(records)) / (end - hot + 1)))
+            step = partial(_round, task, network, optimizer, rate=rate, penalty=penalty, shares=shares)
+            states, watched = zip(*map(step, states, batch), strict=True)  # type: ignore[assignment]
+            batch = next(batches)  # gathered while the device works
+            records.append(jax.tree.map(lambda *folds: sum(folds) / FOLDS, *jax.device_get(watched)))
+            bar.update(WINDOW)
+            if not np.isfinite(records[-1][1]["loss"][heads]).any():
+                break
+            if len(records) <= hot and (len(records) % 4 == 0 or len(records) == hot):
+                done = settled(_history(records, done))
+                if done[heads].all():
+                    hot, end = (
+                        len(records),
+                        min(most, len(records) + min(len(records), COOLING + len(records) // 4)),
+                    )
+                    bar.total = end * WINDOW
+    return [p for p, _ in states], _history(records, done)
+
+
+def levelled(trace: np.ndarray, tolerance: Array) -> np.ndarray:
+    """[K] whether the last third of `trace` [rounds, K] has no trend beyond `tolerance` and its own noise."""
+    span = len(trace) // 6
+    if span < 2:
+        return np.zeros(trace.shape[1], bool)
+    recent, time = trace[-2 * span :], np.linspace(-0.5, 0.5, 2 * span)[:, None]
+    rise = (time * recent).sum(0) / (time**2).sum()
+    return np.abs(rise) <= tolerance + 3 * (recent - rise * time).std(0)
+
+
+def _history(records: list[tuple[Batch, Batch]], settled: np.ndarray) -> History:
+    fitted, held_out = (
+        {name: np.stack([r[name] for r in side]) for name in side[0]} for side in zip(*records, strict=True)
+    )
+    return History(fitted, held_out, settled)
+
+
+def _batches(data: dict[str, np.ndarray], steps: Steps, outputs: int, seed: int) -> Iterator[list[Batch]]:
+    """For each fold, [WINDOW + 1, windows, ...]: fresh ones to train on, then a quarter as many held out."""
+    rng = np.random.default_rng(seed % 2**32)
+    cells = outputs + sum(x[0].size for x in data.values())
+    count = BATCHES[len(steps.rewards) > SMALL_LOG]
+    while count > 16 and count * WINDOW * cells > ROUND_CELLS:
+        count //= 2
+    others = fold_rows(steps, seed)[::-1]
+    openings = [np.flatnonzero(steps.step[rows] == 0) for rows in others]
+
+    def windows(f: int, early: int, anywhere: int) -> np.ndarray:
+        # Some windows open an episode, since the value is read there. All run on into the next episode.
+        starts = np.append(rng.choice(openings[f], early), rng.integers(len(others[f]), size=anywhere))
+        return others[f].take(np.arange(WINDOW + 1)[:, None] + starts, mode="wrap")
+
+    held = [windows(1 - f, count // 4, 0) for f in range(FOLDS)]
+    while True:
+        rows = [np.hstack([windows(f, count // 4, count - count // 4), held[f]]) for f in range(FOLDS)]
+        yield [{name: x.take(at, 0) for name, x in data.items()} for at in rows]
+
+
+@partial(jax.jit, static_argnums=0)
+def _start(optimizer: optax.GradientTransformation, params: PyTree) -> PyTree:
+    return optimizer.init(params)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _round(
+    task: Task,
+    network: Network,
+    optimizer: optax.GradientTransformation,
+    state: PyTree,
+    batch: Batch,
+    rate: Array,
+    penalty: Array,
+    shares: Array,
+) -> tuple[PyTree, tuple[Batch, Batch]]:
+    length, total, _ = batch["inputs"].shape
+    count = total * 4 // 5
+    outputs = forward(network, state[0], batch["inputs"].reshape(length * total, -1))
+    examples, watched = task.examples(outputs.reshape(length, total, *outputs.shape[1:]), batch)
+    fitted = {name: x[:count].mean(0) for name, x in watched.items()}
+    held_out = {name: x[count:].mean(0) for name, x in watched.items()}
+    if task.squared:  # which also keeps a diverging head from drowning the others
+        shares = shares / (jnp.maximum(fitted["loss"], held_out["loss"]) + NOISE_FLOOR)
+
+    def loss(params: PyTree, example: Batch) -> Array:
+        losses = task.loss(forward(network, params, example["inputs"]), example)
+        return jnp.sum(losses.mean(0) * shares) + penalty * squared_size(params)
+
+    def update(state: PyTree, example: Batch) -> tuple[PyTree, None]:
+        params, moments = state
+        changes, moments = optimizer.update(jax.grad(loss)(params, example), moments, params)
+        return (optax.apply_updates(params, jax.tree.map(lambda x: rate * x, changes)), moments), None
+
+    # Each update takes one step from every window, staggered so that it sees all places in a window.
+    staggered = (np.arange(WINDOW)[:, None] + np.arange(count)) % WINDOW * total + np.arange(count)
+    minibatches = jax.tree.map(lambda x: x.reshape(WINDOW * total, *x.shape[2:])[staggered], examples)
+    return jax.lax.scan(update, state, minibatches)[0], (fitted, held_out)

@@ -1,0 +1,93 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import ope_jax as ope
+from ope_jax.core.steps import pack
+from ope_jax.engine.scorer import ModelOptions, fit_scorer
+from ope_jax.models.calibration import Forecast, miscalibration
+from ope_jax.worlds.catalog import random_mdp, random_policy
+from ope_jax.worlds.linear import linear_policies, linear_world
+
+OPTIONS = ModelOptions(1.0, q=None)
+
+
+def estimated(episodes, candidates):
+    steps = pack(replace(episodes, behavior_logp=None))
+    scorer = fit_scorer(steps, candidates, OPTIONS)
+    return *scorer(steps, candidates), scorer
+
+
+def verdicts(scorer):
+    return [str(finding.verdict) for finding in scorer.findings]
+
+
+def test_the_worked_case_without_propensities():
+    episodes = ope.Episodes(
+        np.array([[1.0], [1], [1], [5]]), np.ones(4, int), None, np.array([[0], [0], [0], [1]])
+    )
+    steps, scores, scorer = estimated(episodes, ope.ActionProbs(np.full((1, 4, 2), 0.5)))
+    assert np.mean(np.exp(scores.logp - steps.behavior_logp) * steps.rewards) == pytest.approx(3)
+    assert verdicts(scorer) == ["caution"] and "estimated logging policy" in scorer.findings[0].reason
+
+
+@pytest.mark.parametrize("kind", ["counts", "a network"])
+def test_discrete_propensities_are_recovered(kind):
+    world = random_mdp(3, states=4, horizon=5)
+    behavior = random_policy(world, 0)
+    episodes = world.sample(behavior, 2000, 0)
+    if kind == "a network":
+        episodes = replace(episodes, observations=np.eye(5)[episodes.observations])
+    steps, _, scorer = estimated(episodes, ope.Scores(np.zeros((1, 10_000))))
+    assert np.abs(steps.behavior_logp - episodes.behavior_logp.ravel()).mean() < 0.06
+    assert verdicts(scorer) == ["caution"] and scorer.details["behavior"]["model"] == kind
+
+
+def test_densities_are_recovered_and_a_logger_without_noise_is_called_out():
+    world = linear_world(1, horizon=5)
+    gains = world.gains([0.8])
+    episodes = world.sample(gains[0], 0.3, 2000, 0)
+    steps, _, scorer = estimated(episodes, linear_policies(gains, 0.3))
+    assert np.abs(steps.behavior_logp - episodes.behavior_logp.ravel()).mean() < 0.08
+    assert verdicts(scorer) == ["caution"]
+    scorer = estimated(world.sample(gains[0], 1e-9, 2000, 0), linear_policies(gains, 0.3))[2]
+    assert any("almost no noise" in finding.reason for finding in scorer.findings)
+
+
+@pytest.mark.parametrize("cause", ["the previous action", "the step", "the order of the episodes"])
+def test_a_logger_that_saw_more_than_the_observation_is_called_out(cause):
+    rng = np.random.default_rng(0)
+    hidden = {
+        "the previous action": rng.integers(2, size=(400, 1)),
+        "the step": np.arange(6) % 6 > 2,
+        "the order of the episodes": np.arange(400)[:, None] >= 200,
+    }
+    actions = (rng.random((400, 6)) < 0.25 + 0.5 * hidden[cause]).astype(int)
+    episodes = ope.Episodes(np.zeros((400, 6)), np.full(400, 6), None, actions)
+    scorer = estimated(episodes, ope.Scores(np.zeros((1, 2400))))[2]
+    assert verdicts(scorer) == ["caution", "unreliable"] and cause in scorer.findings[1].reason
+
+
+@given(st.integers(0, 1000), st.integers(2, 200), st.integers(2, 12), st.integers(1, 2))
+def test_true_probabilities_raise_no_alarm(seed, count, choices, parts):
+    rng = np.random.default_rng(seed)
+    probs = rng.dirichlet(np.full(choices, 0.5), (count * 5, parts))
+    outcomes = (probs.cumsum(-1) < rng.random((count * 5, parts, 1))).sum(-1)
+    steps = pack(ope.Episodes(np.zeros((count, 5)), np.full(count, 5)))
+    assert not miscalibration(steps, Forecast(probs, outcomes))
+
+
+def test_overconfidence_is_measured():
+    rng = np.random.default_rng(0)
+    steps = pack(ope.Episodes(np.zeros((4000, 1)), np.ones(4000, int)))
+    forecast = Forecast(np.tile([0.9, 0.1], (4000, 1, 1)), (rng.random((4000, 1)) < 0.3).astype(int))
+    assert miscalibration(steps, forecast)["its own forecasts"] == pytest.approx(0.2, abs=0.02)
+
+
+def test_estimating_can_be_refused():
+    steps = pack(ope.Episodes(np.zeros((4, 1)), np.ones(4, int), None, np.zeros((4, 1), int)))
+    with pytest.raises(ope.InputError, match="no propensities"):
+        fit_scorer(steps, ope.Scores(np.zeros((1, 4))), replace(OPTIONS, behavior=None))
