@@ -19,18 +19,15 @@ from ope_jax.logs.files import blame
 from ope_jax.logs.table import natural
 
 
-def load_policies(
-    functions: Sequence[tuple[Path, str]], patterns: Sequence[Path]
-) -> tuple[Policies, list[str]]:
+def load_policies(functions: Sequence[tuple[Path, str]], files: Sequence[Path]) -> tuple[Policies, list[str]]:
     """The candidates and their names. Each function comes with the folder that it is looked for in."""
-    if not functions or (patterns and len(functions) > 1):
+    if not functions or (files and len(functions) > 1):
         raise InputError(
             "checkpoints need one policy: the function of (parameters, observations) that they fit."
         )
     loaded = [load_function(folder, name) for folder, name in functions]
-    if not patterns:
+    if not files:
         return Policies.from_functions(loaded), [name.rpartition(":")[2] for _, name in functions]
-    files = list(dict.fromkeys(file for pattern in patterns for file in _expand(pattern)))
     root = os.path.commonpath([file.absolute().parent for file in files])
     names = [str(file.absolute().relative_to(root).with_suffix("")) for file in files]
     trees = list(map(load_checkpoint, files))
@@ -62,6 +59,10 @@ def load_function(folder: Path, name: str) -> Callable[..., Any]:
     if not callable(function):
         raise InputError(f"policy {name} is not a function.")
     return function
+
+
+def find_checkpoints(patterns: Sequence[Path]) -> list[Path]:
+    return list(dict.fromkeys(file for pattern in patterns for file in _expand(pattern)))
 
 
 def _expand(pattern: Path) -> list[Path]:

@@ -36,12 +36,12 @@ def run(arguments: argparse.Namespace) -> None:
     episodes = world.sample(behavior, EPISODES, arguments.seed)
     episodes = replace(episodes, behavior_probs=behavior[episodes.observations])
     report = evaluate(episodes, Tabular(policies), gamma=GAMMA, names=names, seed=arguments.seed)
-    truth = world.values(policies, GAMMA)
+    truth = world.values(policies, GAMMA).tolist()
 
     def with_truth() -> str:
         result = report.to_dict()
         for candidate, value in zip(result["candidates"], truth, strict=True):
-            candidate["true_value"] = float(value)
+            candidate["true_value"] = value
         return json.dumps(result, indent=2, allow_nan=False)
 
     deliver(report, settings, lambda: f"{INTRODUCTION}\n{report.table(truth=truth)}", with_truth)

@@ -21,13 +21,15 @@ def run(arguments: argparse.Namespace) -> None:
     check_gamma(options["gamma"])
     candidates = None
     if "policy" in settings or "checkpoints" in settings:
-        from ope_jax.cli.checkpoints import load_policies
+        from ope_jax.cli.checkpoints import find_checkpoints, load_policies
 
         if settings.get("baselines"):
             raise InputError(
                 "A run takes either policy functions or baselines. Evaluate them one after the other."
             )
-        candidates, names = load_policies(settings.get("policy", ()), settings.get("checkpoints", ()))
+        checkpoints = find_checkpoints(settings.get("checkpoints", ()))
+        check_targets(settings | {"checkpoints": checkpoints})
+        candidates, names = load_policies(settings.get("policy", ()), checkpoints)
         options.setdefault("names", names)
     log = read_or_stream(settings["log"], **pick(settings, READING))
     if candidates is None and not log.names:

@@ -1,6 +1,7 @@
 """What the logged actions are, and their numbers."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +49,13 @@ def vocabulary(seen: Seen, title: str) -> tuple[str, ...]:
     return in_order(seen.labels)
 
 
+def look_alikes(labels: Sequence[str]) -> str:
+    """The labels that differ only in case or punctuation at the end, for a message."""
+    stripped = [key(text).rstrip(".\0") for text in labels]
+    counts = Counter(stripped)
+    return listing(repr(text) for text, core in zip(labels, stripped, strict=True) if counts[core] > 1)
+
+
 def find_actions(survey: Survey, layout: Layout, options: Options) -> ActionSpace:
     seen = survey.seen["action"]
     declared = options.actions
@@ -74,6 +82,11 @@ def find_actions(survey: Survey, layout: Layout, options: Options) -> ActionSpac
         seen.labels and not widths and not declared and not 0 <= seen.low <= seen.high < MAX_ACTIONS
     ):
         labels = vocabulary(seen, title)
+        if alike := look_alikes(labels):
+            raise InputError(
+                f"{title} has labels that look alike: {alike}. List the true labels as actions; "
+                "other letter cases are then matched to them."
+            )
     elif seen.low < 0 and not widths and not declared:
         return ActionSpace(False)  # several whole numbers a step, some negative: not indices
     if (labels or widths) and math.prod(survey.shapes["action"]) > 1:

@@ -56,7 +56,8 @@ def blame(name: str) -> Iterator[None]:
     except _UNREADABLE as error:
         # What DuckDB says after the cause is advice about its own options.
         cause = str(error).split("Possible ")[0].split("\n\n")[0].split("Try ")[0]
-        raise InputError(f"{name}: It cannot be read. {' '.join(cause.split())[:500]}") from error
+        cause = re.sub(r'^[\w ]+ Error: | in file "[^"]*"', "", " ".join(cause.split()))
+        raise InputError(f"{name}: It cannot be read. {cause[:500]}") from error
 
 
 def optional(module: str, extra: str) -> Any:

@@ -50,7 +50,7 @@ class Layout:
 def find_layout(columns: Sequence[str], chosen: Mapping[str, Any]) -> Layout:
     """Match the user's `chosen` columns first, then the standard names among those left."""
     parts: dict[str, Part] = {}
-    declined = {key(name) for name, patterns in chosen.items() if not patterns}
+    declined = {key(name) for name, patterns in chosen.items() if not patterns} - {"reward"}
     if declined & {"behavior_prob", "behavior_logp"}:
         declined |= {"behavior_prob", "behavior_logp"}
     for name, patterns in chosen.items():
@@ -65,7 +65,8 @@ def find_layout(columns: Sequence[str], chosen: Mapping[str, Any]) -> Layout:
 
     for role, patterns in default_patterns(columns).items():
         if role not in parts and role not in declined:
-            left = free()
+            # A column such as state_next would show the future to the models.
+            left = [c for c in free() if role != "observation" or "next" not in key(c).split("_")]
             found = _per_action(role, left) if role in PER_ACTION else None
             for family in patterns:
                 matches = tuple(

@@ -77,7 +77,7 @@ def check_near_misses(settled: Collection[str], unused: Sequence[str], columns: 
                 f"There is no column {meant!r}, but there is {suspects[0]!r}. "
                 f"To use it, say {how_to_map(meant, suspects[0])}{otherwise}."
             )
-    if "reward" not in settled or "reward" in map(key, unused):
+    if "reward" not in settled:
         raise InputError(
             f"There is no column 'reward' among {listing(columns, 20)}. "
             f"Name it with {how_to_map('reward', 'NAME')}."

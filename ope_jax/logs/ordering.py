@@ -7,7 +7,7 @@ import numpy as np
 from ope_jax.core.checks import Place
 from ope_jax.core.errors import InputError
 from ope_jax.core.steps import spans
-from ope_jax.logs.rows import Rows, size, take
+from ope_jax.logs.rows import Rows, gather, size, take
 from ope_jax.logs.table import listing
 from ope_jax.logs.values import comparable, label, run_starts, spelt_out
 
@@ -77,7 +77,7 @@ def group(rows: Rows, before: int) -> Grouped:
     if "episode" in rows:
         heads = comparable(rows["episode"])[starts]
         if len(broken) or (heads[1:] < heads[:-1]).any():
-            rows = take(rows, _order(rows, starts, len(broken) > 0))
+            rows = gather(rows, _order(rows, starts, len(broken) > 0))
             starts = episode_starts(rows)
             broken = _broken_steps(rows, starts)
     ids = spelt_out(rows["episode"][starts]) if "episode" in rows else before + np.arange(len(starts))
@@ -113,13 +113,23 @@ def _order(rows: Rows, starts: np.ndarray, scattered: bool) -> np.ndarray:
     if not scattered and len(starts) * 2 < len(ids):  # move whole runs
         runs = np.lexsort((rows["step"][starts], ids[starts]) if "step" in rows else (ids[starts],))
         return spans(starts[runs], np.diff(starts, append=len(ids))[runs])
-    if "step" not in rows:
-        return np.argsort(ids, kind="stable")
-    steps = rows["step"] - rows["step"].min()
-    width = int(steps.max()) + 1
-    if (int(ids.max()) - int(ids.min()) + 1) * width >= 2**63:
-        return np.lexsort((steps, ids))
-    return np.argsort((ids - ids.min()).astype(np.int64) * width + steps)
+    keys = (rows["step"], ids) if "step" in rows else (ids,)
+    widths = [(int(key.max()) - int(key.min())).bit_length() for key in keys]
+    shift = row_bits = len(ids).bit_length()
+    if row_bits + sum(widths) > 63:
+        if widths[-1] <= row_bits:
+            return np.lexsort(keys)
+        return _order(rows | {"episode": np.unique(ids, return_inverse=True)[1]}, starts, scattered)
+    # Sorting plain integers that hold id, step and row is several times faster than an argsort.
+    packed = np.arange(len(ids), dtype=np.int64)
+    for key, width in zip(keys, widths, strict=True):
+        part = np.subtract(key, key.min(), dtype=np.int64)
+        part <<= shift
+        packed |= part
+        shift += width
+    packed.sort()
+    packed &= (1 << row_bits) - 1
+    return packed
 
 
 def _refuse_steps(grouped: Grouped, broken: np.ndarray) -> None:

@@ -1,11 +1,10 @@
 """Everything that is decided once for a whole log, and the notes that say so."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ope_jax.core.errors import InputError
-from ope_jax.logs.actions import ActionSpace, find_actions
+from ope_jax.logs.actions import ActionSpace, find_actions, look_alikes
 from ope_jax.logs.layout import Layout
 from ope_jax.logs.names import ENDS, how_to_map
 from ope_jax.logs.observations import ObservationSpace, find_observations
@@ -114,7 +113,6 @@ def _label_notes(
         if count and "behavior_logits" not in layout.parts:
             yield f"The uniform policy is over the {count:,} logged actions; set actions if there are more."
     names = layout.parts["observation"].columns if "observation" in layout.parts else ()
-    for name, labels in [("action", actions.labels), *zip(names, observations.categories, strict=True)]:
-        spellings = Counter(key(text).rstrip(".") for text in labels)
-        if alike := [repr(text) for text in labels if spellings[key(text).rstrip(".")] > 1]:
-            yield f"{name} has labels that look alike but are taken as different: {listing(alike)}."
+    for name, labels in zip(names, observations.categories, strict=True):
+        if alike := look_alikes(labels):
+            yield f"{name} has labels that look alike but are taken as different: {alike}."

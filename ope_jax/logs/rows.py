@@ -1,6 +1,8 @@
 """From a table's cells to checked rows under the standard names, while their file and row are still known."""
 
+import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
 
 import numpy as np
@@ -23,6 +25,16 @@ def size(rows: Rows) -> int:
 
 def take(rows: Rows, index: slice | np.ndarray) -> Rows:
     return {role: column[index] for role, column in rows.items()}
+
+
+def gather(rows: Rows, order: np.ndarray) -> Rows:
+    """`take` for a shuffle, which waits on memory and so gains from a thread for each column."""
+
+    def reorder(column: Values) -> Values:
+        return column[order] if isinstance(column, values.Text) else column.take(order, axis=0)
+
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        return dict(zip(rows, pool.map(reorder, rows.values()), strict=True))
 
 
 def concatenate(parts: Sequence[Rows]) -> Rows:
@@ -136,7 +148,7 @@ def _settle_ends(rows: Rows, layout: Layout, place: Place) -> None:
         agree = done == flagged if len(given) == 2 else done >= flagged
         # Some loggers keep `done` for terminal states only.
         if truncated is not None:
-            agree |= ~done & truncated & ~rows.get("terminated", done)
+            agree |= ~done & truncated & ~(done if terminated is None else terminated)
         rule = f"it contradicts {' and '.join(map(layout.title, given))}"
         require(agree, done, layout.title("done"), place, rule)
         if terminated is None:

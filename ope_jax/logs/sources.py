@@ -54,7 +54,8 @@ def parts_of(source: Any) -> Iterator[Part]:
 
 
 def _is_table(source: Any) -> bool:
-    return isinstance(source, Mapping) or hasattr(source, "columns") or hasattr(source, "__arrow_c_stream__")
+    marks = ("collect_schema", "columns", "__arrow_c_stream__")
+    return isinstance(source, Mapping) or any(hasattr(source, mark) for mark in marks)
 
 
 def _files(path: Path) -> Iterator[Part]:

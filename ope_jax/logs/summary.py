@@ -42,7 +42,7 @@ class Totals:
     def add(self, steps: Steps) -> None:
         returns = np.add.reduceat(steps.rewards, steps.starts, dtype=np.float64)
         columns = {"lengths": steps.lengths, "rewards": steps.rewards, "returns": returns}
-        marks = {}
+        marks: dict[str, Any] = {}
         if steps.actions is not None:
             columns["actions"] = steps.actions
         if steps.behavior_logp is not None:
@@ -102,7 +102,7 @@ def _actions(log: Log, plan: Plan) -> dict[str, Any]:
     space, probs = plan.actions, log.steps.behavior_probs
     return {
         "discrete": space.discrete,
-        "shape": list(np.shape(log.steps.actions)[1:]),
+        "shape": list(np.asarray(log.steps.actions).shape[1:]),
         "count": space.count or (None if probs is None else probs.shape[-1]),
         "labels": list(space.labels),
     }

@@ -63,12 +63,14 @@ def as_text(values: Values) -> Text:
     starts = run_starts(values)
     heads = values[starts].tolist()
     place = {cell: i for i, cell in enumerate(dict.fromkeys(heads))}
-    text = _recode(np.fromiter(map(place.__getitem__, heads), np.int32, len(heads)), list(map(label, place)))
+    plain = set(map(type, place)) == {str} and all(map(str.isascii, place))
+    labels = list(map(str.strip if plain else label, place))
+    text = _recode(np.fromiter(map(place.__getitem__, heads), np.int32, len(heads)), labels)
     return Text(np.repeat(text.codes, np.diff(starts, append=len(values))), text.labels)
 
 
 def _recode(codes: np.ndarray, labels: list[str]) -> Text:
-    place = {text: i for i, text in enumerate(sorted(sorted(set(labels)), key=len))}
+    place = {text: i for i, text in enumerate(sorted(sorted(dict.fromkeys(labels)), key=len))}
     renumber = np.fromiter(map(place.__getitem__, labels), np.int32, len(labels))
     return Text(renumber[codes], np.array(list(place), object))
 
@@ -132,7 +134,7 @@ def numbers(values: np.ndarray, name: str, place: Place) -> np.ndarray:
     if values.dtype != object:
         return values
     text = as_text(values.ravel())
-    good = np.array([is_number(x) or x.lower().lstrip("+-") in ("", "nan", "inf") for x in text.labels])
+    good = np.array([is_number(x) or x.lower() in ("", "nan", "inf", "-inf") for x in text.labels])
     width = math.prod(values.shape[1:])
     rule = "expected a plain number, without units or thousands separators"
     require_cells(good, text, name, lambda i: place(i // width), rule)
@@ -152,20 +154,27 @@ def flags(values: np.ndarray, name: str, place: Place) -> np.ndarray:
 
 
 def numbers_or_text(values: np.ndarray, name: str, place: Place) -> Values:
-    """Labels if the column holds text, else finite numbers."""
+    """Labels if the column holds text that is not all numbers, else finite numbers."""
     if values.dtype == object and values.ndim == 1:
-        text = as_text(values)
-        require_cells(text.labels != "", text, name, place, "every row needs a value")
-        return text
+        text = _filled_text(values, name, place)
+        if not all(is_number(x) and (len(x) < 16 or not x.isdecimal()) for x in text.labels):
+            return text
     values = numbers(values, name, place)
     require_finite(values, name, place)
     return values
 
 
+def _filled_text(values: np.ndarray, name: str, place: Place) -> Text:
+    text = as_text(values)
+    require_cells(text.labels != "", text, name, place, "every row needs a value")
+    return text
+
+
 def identities(values: np.ndarray, name: str, place: Place) -> Values:
     """Ids as int64, or else as text."""
-    ids = numbers_or_text(one_a_row(values, name), name, place)
-    if isinstance(ids, Text):
-        return ids
+    ids = one_a_row(values, name)
+    if ids.dtype == object:
+        return _filled_text(ids, name, place)
+    require_finite(ids, name, place)
     exact = ids.dtype.kind in "bi" or (is_whole(ids) and ids.min() > -(2**63) and ids.max() < 2**63)
     return ids.astype(np.int64, copy=False) if exact else as_text(ids)

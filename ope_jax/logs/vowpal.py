@@ -29,7 +29,7 @@ def table(connection: Connection, records: str, name: str) -> Table:
     needed = [("_label_ca." if continuous else "_label_") + label for label in labels]
     if missing := [label for label in needed if label not in fields]:
         raise InputError(f"This Vowpal Wabbit log has no {missing[0]}.")
-    cost, action, prob = (fields[label][0] for label in needed)
+    cost, action, prob = (f"{fields[label][0]}::DOUBLE" for label in needed)
     columns = {
         "reward": f"0 - {cost}",
         "action": action if continuous else f"{action} - 1",
@@ -56,14 +56,15 @@ def _scalar(connection: Connection, query: str) -> Any:
 
 def _distribution(connection: Connection, source: str, has_probs: bool) -> dict[str, str]:
     """`a` lists the available actions, counted from 1, and `p` their probabilities in that order."""
-    count = int(_scalar(connection, f"SELECT max(list_max(a)) FROM {source}") or 0)
-    whole = f"SELECT bool_and(coalesce(abs(list_sum(p) - 1) <= {SUM_TOLERANCE} AND len(p) = len(a), false))"
+    count = int(_scalar(connection, f"SELECT max(list_max(a::BIGINT[])) FROM {source}") or 0)
+    sums = f"abs(list_sum(p::DOUBLE[]) - 1) <= {SUM_TOLERANCE}"
+    whole = f"SELECT bool_and(coalesce({sums} AND len(p) = len(a), false))"
     if not 0 < count <= MAX_LISTED or not has_probs or not _scalar(connection, f"{whole} FROM {source}"):
         return {}  # only the leading actions were logged
     each = f"FOR i IN range(1, {count + 1})"
     return {
-        "behavior_probs": f"[coalesce(p[list_position(a, i)], 0) {each}]",
-        "action_mask": f"[list_contains(a, i) {each}]",
+        "behavior_probs": f"[coalesce(p[list_position(a::BIGINT[], i)]::DOUBLE, 0) {each}]",
+        "action_mask": f"[list_contains(a::BIGINT[], i) {each}]",
     }
 
 
