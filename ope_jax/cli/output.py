@@ -1,13 +1,11 @@
 """Printing a report, and writing it to files."""
 
-import os
 import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from ope_jax.core.errors import InputError
+from ope_jax.report.files import check_writable, write_whole
 
 
 def check_targets(settings: Mapping[str, Any]) -> None:
@@ -20,24 +18,8 @@ def check_targets(settings: Mapping[str, Any]) -> None:
             raise InputError(
                 f"{target} is an input or another output, or lies in the log. Write somewhere else."
             )
-        if (
-            (path.exists() and not path.is_file())
-            or not path.parent.is_dir()
-            or not os.access(path.parent, os.W_OK)
-        ):
-            raise InputError(
-                f"{target} cannot be written: it must be a file in a folder that you may write to."
-            )
+        check_writable(target)
         taken.append(path)
-
-
-def write_whole(target: Path, write: Callable[[Path], Any]) -> None:
-    """`target` appears complete or not at all."""
-    target = target.resolve()
-    with TemporaryDirectory(prefix=".ope-jax-", dir=target.parent) as folder:
-        draft = Path(folder, target.name)
-        write(draft)
-        draft.replace(target)
 
 
 def show(text: str) -> None:
@@ -49,7 +31,7 @@ def deliver(
     report: Any, settings: Mapping[str, Any], text: Callable[[], str], json: Callable[[], str]
 ) -> None:
     if settings.get("output"):
-        write_whole(settings["output"], lambda path: path.write_text(json() + "\n", "utf-8"))
+        write_whole(settings["output"], json() + "\n")
     if settings.get("html"):
-        write_whole(settings["html"], report.to_html)
+        report.to_html(settings["html"])
     show(json() if settings.get("json") else text())

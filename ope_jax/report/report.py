@@ -1,9 +1,11 @@
 """What `evaluate` returns."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
@@ -12,11 +14,13 @@ from ope_jax.inference.evidence import Evidence
 from ope_jax.inference.intervals import normal_quantile
 from ope_jax.inference.planning import episodes_to_separate
 from ope_jax.inference.selection import Selection
-from ope_jax.report import text
+from ope_jax.report import returns, text
+from ope_jax.report.files import write_whole
 from ope_jax.report.summary import plain, summarise
 
 if TYPE_CHECKING:
     import pandas
+    from matplotlib.figure import Figure
 
 
 class Report:
@@ -64,6 +68,46 @@ class Report:
     def __repr__(self) -> str:
         return self.table()
 
+    @overload
+    def to_html(self, path: None = None) -> str: ...
+    @overload
+    def to_html(self, path: str | PathLike[str]) -> None: ...
+    def to_html(self, path: str | PathLike[str] | None = None) -> str | None:
+        """Write one self-contained page to `path`, whole or not at all; without a path, return its text."""
+        if path is None:
+            return self._page
+        write_whole(Path(path), self._page)
+        return None
+
+    @cached_property
+    def _page(self) -> str:
+        from ope_jax.report import page  # matplotlib loads only when something is drawn
+
+        return page.render(self.evidence, self._summary)
+
+    def _repr_html_(self) -> str:
+        from ope_jax.report import page
+
+        return page.framed(self._page)
+
+    def plot(self, kind: str = "estimates", candidates: str | Iterable[str] | None = None) -> "Figure":
+        """A matplotlib figure.
+
+        Args:
+            kind: "estimates", "estimators", "returns", "weights", "ess" or "convergence".
+            candidates: the names to show, in order. By default "estimates" and "weights" show all, and
+                the others the leading six.
+        """
+        from ope_jax.report import plots
+
+        rows = None if candidates is None else self._rows(candidates)
+        return plots.plot(kind, self.evidence, self._summary, rows)
+
+    def distribution(self, candidates: str | Iterable[str] | None = None) -> returns.Returns:
+        """The distribution of each candidate's return, or the named ones': CDF, band, quantiles and CVaR."""
+        rows = range(len(self.evidence.names)) if candidates is None else self._rows(candidates)
+        return returns.distribution(self.evidence, rows)
+
     def compare(self, first: str, second: str) -> dict[str, Any]:
         """The paired difference `first` - `second`, with its interval and, if it is open, what would settle it."""
         evidence, rows = self.evidence, np.array([self._index(first), self._index(second)])
@@ -81,6 +125,12 @@ class Report:
             else None
         )
         return plain({**found, "better": better, "more_episodes": more})
+
+    def _rows(self, names: str | Iterable[str]) -> list[int]:
+        rows = [self._index(name) for name in ([names] if isinstance(names, str) else names)]
+        if not rows:
+            raise InputError("candidates is empty: name at least one, or leave it out.")
+        return rows
 
     def _index(self, name: str) -> int:
         if name not in self.evidence.names:

@@ -1,0 +1,135 @@
+"""A report as one HTML page, which loads nothing and runs no script."""
+
+import warnings
+from base64 import b64encode
+from collections import Counter
+from importlib.resources import files
+from io import BytesIO
+from typing import Any
+from xml.etree.ElementTree import Element, tostring
+
+from matplotlib import style
+
+from ope_jax.core.verdict import Verdict
+from ope_jax.inference.evidence import Evidence
+from ope_jax.report import plots
+from ope_jax.report.markup import badge, estimate, tag
+from ope_jax.report.tables import candidate_tables
+
+TITLE = "Off-policy evaluation"
+POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+# Text stays text, in the browser's fonts; the salt makes the same report give the same bytes.
+SVG = {"svg.fonttype": "none", "svg.hashsalt": "ope-jax", "savefig.dpi": 130}
+SECTIONS = {
+    "estimators": (
+        "Estimators side by side",
+        "Trusted estimators that disagree point to a poor model or wrong propensities.",
+    ),
+    "returns": (
+        "Distribution of returns",
+        "The band holds along the whole curve at once. It rests on the last weights alone, so its verdict can be worse than the headline's.",
+    ),
+    "weights": (
+        "Importance weights",
+        "Weights near 1 use the whole log. A largest weight far from the rest means that few episodes decide.",
+    ),
+    "ess": ("Effective sample size by step", "About how many episodes inform each step's reward."),
+    "convergence": ("Convergence of the Q-model", "Both curves should have levelled off."),
+}
+
+
+def render(evidence: Evidence, summary: dict[str, Any]) -> str:
+    sheet = tag("style")
+    sheet.text = files("ope_jax.report").joinpath("page.css").read_text("utf-8")
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        Element("meta", {"http-equiv": "Content-Security-Policy", "content": POLICY}),
+        Element("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", TITLE),
+        sheet,
+    )
+    notes = tag("section", tag("h2", "Notes"), tag("ul", *(tag("li", note) for note in summary["notes"])))
+    main = tag(
+        "main",
+        _decision(summary),
+        tag(
+            "section",
+            tag("h2", "Estimates"),
+            _image("estimates", "Estimates with intervals", evidence, summary),
+        ),
+        tag("section", tag("h2", "Candidates"), tag("p.hint", _key(summary)), *candidate_tables(summary)),
+        notes if summary["notes"] else None,
+        *(_plot(name, evidence, summary) for name in SECTIONS if not plots.KINDS[name].obstacle(evidence)),
+    )
+    page = tag("html", head, tag("body", main), lang="en")
+    return f"<!doctype html>\n{tostring(page, 'unicode', method='html')}\n"
+
+
+def framed(page: str) -> str:
+    """For a notebook. A frame keeps the page's styles in, and the notebook's styles and TeX rendering out."""
+    size = "width:100%;height:760px;border:1px solid #d5dae1;resize:vertical"
+    return tostring(tag("iframe", srcdoc=page, sandbox="", title=TITLE, style=size), "unicode", method="html")
+
+
+def _decision(summary: dict[str, Any]) -> Element:
+    selection, logged, candidates = summary["selection"], summary["logged"], summary["candidates"]
+    named = {c["name"]: c for c in candidates}
+    chosen, best = named.get(selection["recommended"]), selection["best"]
+    tiles = []
+    if chosen:
+        tiles += [
+            _tile(chosen, chosen, "Its value"),
+            _tile(chosen["gain"], chosen, "Its gain over the log", signed=True),
+        ]
+    if logged:
+        tiles.append(_tile(logged, logged, "The logging policy's value"))
+    if best and len(candidates) - len(selection["unjudged"]) > 1:
+        tiles.append(_tile(best, named[best["name"]], "The highest, net of luck", best["name"]))
+    counts = Counter(c["verdict"] for c in candidates)
+    tally = [tag("span", f"{counts[v]:,} ", badge(v)) for v in map(str, Verdict) if counts[v]]
+    size = [(len(candidates), "candidate"), (summary["episodes"], "episode"), (summary["steps"], "step")]
+    return tag(
+        "header" + ".found" * bool(chosen),
+        tag("p.hint", " · ".join([TITLE, *(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in size)])),
+        tag("h1", "Recommended: ", tag("bdi", chosen["name"]))
+        if chosen
+        else tag("h1", "No candidate is recommended"),
+        tag("p.decision", selection["decision"]),
+        tag("div.tiles", *tiles) if tiles else None,
+        tag("p.tally", *tally),
+        tag(
+            "p.hint",
+            f"A value is the {summary['quantity']}. Brackets hold {100 * summary['confidence']:g}% intervals.",
+        ),
+    )
+
+
+def _tile(
+    entry: dict[str, Any], judged: dict[str, Any], label: str, name: str = "", signed: bool = False
+) -> Element:
+    footer = tag("p.hint", badge(judged["verdict"]), " ", tag("bdi", name))
+    return tag("div", tag("p.hint", label), tag("p", *estimate(entry, signed)), footer)
+
+
+def _key(summary: dict[str, Any]) -> str:
+    paired = (
+        " A gain is paired, episode by episode; 'beats the log' also allows for the number of candidates."
+    )
+    return "Click a name for every estimator and the diagnostics." + paired * bool(summary["logged"])
+
+
+def _plot(name: str, evidence: Evidence, summary: dict[str, Any]) -> Element:
+    heading, hint = SECTIONS[name]
+    if not plots.KINDS[name].crowd and len(evidence.names) > plots.LEADING:
+        hint += f" Shown for the table's first {plots.LEADING} candidates."
+    return tag("section", tag("h2", heading), tag("p.hint", hint), _image(name, heading, evidence, summary))
+
+
+def _image(name: str, description: str, evidence: Evidence, summary: dict[str, Any]) -> Element:
+    image = BytesIO()
+    with style.context(["default", SVG]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # the browser has its own fonts
+        plots.plot(name, evidence, summary).savefig(image, format="svg", metadata={"Date": None})
+    source = f"data:image/svg+xml;base64,{b64encode(image.getvalue()).decode()}"
+    return tag("div.scroll", tag("img", src=source, alt=description))
