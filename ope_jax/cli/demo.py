@@ -3,6 +3,7 @@
 import argparse
 import json
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ope_jax.cli.output import check_targets, deliver
 from ope_jax.core.candidates import Tabular
 from ope_jax.core.errors import InputError
 from ope_jax.engine.evaluate import evaluate
+from ope_jax.report.text import numbers
 from ope_jax.worlds.catalog import mixtures, random_mdp, random_policy
 from ope_jax.worlds.tabular import TabularWorld
 
@@ -17,6 +19,7 @@ GAMMA = 0.95
 EPISODES = 2000
 HORIZON = 15
 SHARES = np.array([0.05, 0.1, 0.2, 0.3, 0.4, 0.6, 0.8, 1.0])
+COMPARED = ("better 10%", "better 30%", "better 80%")
 
 INTRODUCTION = f"""\
 A simulated task: 12 states, 4 actions, up to {HORIZON} steps. The logging policy never takes the last action.
@@ -44,7 +47,24 @@ def run(arguments: argparse.Namespace) -> None:
             candidate["true_value"] = value
         return json.dumps(result, indent=2, allow_nan=False)
 
-    deliver(report, settings, lambda: f"{INTRODUCTION}\n{report.table(truth=truth)}", with_truth)
+    def text() -> str:
+        comparison = _by_estimator(report.to_dict()["candidates"], truth)
+        return f"{INTRODUCTION}\n{report.table(truth=truth)}\n\n{comparison}"
+
+    deliver(report, settings, text, with_truth)
+
+
+def _by_estimator(candidates: list[dict[str, Any]], truth: list[float]) -> str:
+    lines = ["A few of them by weights alone (wpdis), by the Q-model alone (dm), and doubly robust (dr):", ""]
+    lines.append(f"{'candidate':<13}{'true':>6}  {'by':<6}{'value':>7}{'95% interval':>18}  verdict")
+    for candidate, value in zip(candidates, truth, strict=True):
+        if candidate["name"] in COMPARED:
+            for i, estimator in enumerate(("wpdis", "dm", "dr")):
+                estimate = candidate["estimates"][estimator]
+                lead = "" if i else f"{candidate['name']:<13}{value:>6.3f}"
+                figure, interval = numbers(estimate)
+                lines.append(f"{lead:<21}{estimator:<6}{figure:>7}{interval:>18}  {estimate['verdict']}")
+    return "\n".join(lines)
 
 
 def _without_last(policy: np.ndarray) -> np.ndarray:

@@ -51,7 +51,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command. Returns 0, or 2 for bad input, 1 for a system failure, 130 if interrupted."""
+    """Run the command. Returns 0, or 2 for bad input, 1 for any other failure, 130 if interrupted."""
     with _signals() as caught:
         try:
             _run(argv)
@@ -70,7 +70,10 @@ def main(argv: Sequence[str] | None = None) -> int:
                 return _fail("Out of memory. Save the log as Parquet, which is read in batches.", 1)
             if isinstance(error, OSError):
                 return _fail(str(error), 1)
-            raise
+            if isinstance(error, SystemExit) or sys.flags.dev_mode:
+                raise
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            return _fail(f"Failed with {cause}. For a traceback, run python -X dev -m ope_jax.", 1)
     return 0
 
 

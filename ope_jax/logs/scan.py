@@ -18,7 +18,7 @@ from ope_jax.logs.sources import name_of, open_table, parts_of
 from ope_jax.logs.survey import Survey
 from ope_jax.logs.table import Request, Table, key, listing
 
-PIECE_VALUES = 2**24  # wide rows make shorter pieces
+PIECE_VALUES = 2**23  # wide rows make shorter pieces
 
 
 @dataclass
@@ -72,6 +72,7 @@ class Scanner:
                     survey.add(rows, self.layout, place, table.name)
                 del columns, place
                 yield rows
+                del rows  # before the next piece is read
 
     def _spans(self, table: Table, request: Request) -> list[range | None]:
         if self.piece_rows is None or table.rows is None or table.rows <= min(self.piece_rows, 1000):

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ope_jax.core.errors import InputError
 from ope_jax.core.log import Log
 from ope_jax.logs.files import blame
@@ -55,6 +57,7 @@ class Stream:
         survey, watch = Survey(), IdWatch(batch_rows)
         for rows in _with_progress(scanner.pieces(survey), "checking"):
             watch.add(rows)
+            del rows
         self._scanner, self.plan, self._text_ids = scanner, scanner.plan(survey), watch.text
         self.rows, self.names, self.notes = survey.rows, self.plan.names, self.plan.notes
         width = sum(map(math.prod, survey.shapes.values())) + sum(map(len, self.plan.observations.categories))
@@ -86,6 +89,7 @@ class Stream:
         for rows in self._scanner.pieces():
             count += size(rows)
             yield rows | {"episode": as_text(rows["episode"])} if self._text_ids else rows
+            del rows  # before the next is read
         if count != self.rows:
             raise InputError(
                 f"The log changed between passes: it had {self.rows:,} rows, and now has {count:,}."
@@ -103,10 +107,13 @@ def _whole_episodes(pieces: Iterable[Rows], batch_rows: int) -> Iterator[Rows]:
             if count >= goal:
                 rows = concatenate(waiting)
                 cut = int(episode_starts(rows)[-1])
-                waiting, count = [take(rows, slice(cut, None))], count - cut
+                # A copy, since a view would keep the whole batch alive.
+                waiting, count = [take(rows, np.arange(cut, count))], count - cut
                 goal = max(batch_rows, 2 * count)  # so that one long episode is not joined again and again
                 if cut:
                     yield take(rows, slice(cut))
+                del rows
+        del piece
     yield concatenate(waiting)
 
 
@@ -117,3 +124,4 @@ def _with_progress(pieces: Iterable[Rows], doing: str) -> Iterator[Rows]:
         for rows in pieces:
             bar.update(size(rows))
             yield rows
+            del rows
