@@ -1,0 +1,223 @@
+"""Step-major rollouts with auto-reset, and ring buffers of them, cut into episodes.
+
+Whether an episode is kept depends only on what happened before it began, never on how it went. That is why
+neither the window nor the cap on rows favours short or long episodes.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ope_jax.core import censoring
+from ope_jax.core.arrays import Array, PyTree, namespace
+from ope_jax.core.episodes import PER_STEP, Episodes, require_shape
+from ope_jax.core.errors import InputError, suggest
+
+FIELDS = (*PER_STEP, "done", "terminated", "next_observations")
+MAX_CELLS = 2**30
+# Any sample misses a tail as large as a few of its episodes, so that much may outlast the window unseen.
+UNSEEN_EPISODES = 5
+UNSEEN_SHARES = 0.001, 0.25
+
+
+class Cut(NamedTuple):
+    episodes: Episodes
+    left_out: Array  # episodes that began in the window after `max_episodes` rows were taken
+
+
+class Window(NamedTuple):
+    """Where the logged steps lie in arrays of [steps, envs, ...] or, in a buffer, [envs, steps, ...]."""
+
+    oldest: Array
+    filled: Array
+    starts_at_reset: Array
+    step_major: bool
+
+
+def from_rollout(
+    *,
+    rewards: Array,
+    done: Array,
+    behavior_logp: Array | None = None,
+    actions: Array | None = None,
+    observations: PyTree = None,
+    behavior_probs: Array | None = None,
+    action_mask: Array | None = None,
+    terminated: Array | None = None,
+    next_observations: PyTree = None,
+    starts_at_reset: bool | Array = False,
+    horizon: int | None = None,
+    max_episodes: int | None = None,
+) -> Cut:
+    """The episodes that begin in a rollout of [steps, envs, ...] arrays, and how many did not fit.
+
+    An episode cut by the end of the rollout is marked unfinished, which the estimators correct for. If more
+    than a few outlast all that is seen, their value is unknown: that is an `InputError` or, under `jit`, NaN.
+
+    Args:
+        done: this step ended its episode, and the next one belongs to a new episode.
+        terminated: it did so in a terminal state, not at a time limit; by default, wherever `done`.
+        next_observations: after each step and before any reset, to give `final_observations`.
+        starts_at_reset: step 0 begins an episode; one flag, or [envs] such as the last rollout's `done[-1]`.
+            Otherwise the steps up to an environment's first `done` have no known start and are not used.
+        horizon: value only the first so many steps of each episode.
+        max_episodes: the number of rows, needed under `jit`. The earliest episodes are kept; spare rows have
+            length 0. Without it the result has a row for each episode and is as wide as the longest.
+    """
+    fields = {
+        "rewards": rewards,
+        "done": done,
+        "behavior_logp": behavior_logp,
+        "actions": actions,
+        "observations": observations,
+        "behavior_probs": behavior_probs,
+        "action_mask": action_mask,
+        "terminated": terminated,
+        "next_observations": next_observations,
+    }
+    steps, _ = _checked_shape(fields, "steps, envs")
+    return _cut(fields, Window(0, steps, starts_at_reset, step_major=True), horizon, max_episodes)
+
+
+def from_buffer(
+    state: Any,
+    fields: Callable[[PyTree], Mapping[str, PyTree]],
+    *,
+    starts_at_reset: bool | Array = False,
+    horizon: int | None = None,
+    max_episodes: int | None = None,
+) -> Cut:
+    """`from_rollout` for the state of a flashbax trajectory or flat buffer, partly filled or wrapped.
+
+    Args:
+        state: has `experience` of [envs, steps, ...], `current_index` and `is_full`.
+        fields: from `experience` to a dict of `from_rollout`'s arrays: `rewards`, `done` and any others.
+        starts_at_reset: the first step ever added began an episode. It counts until the buffer is full.
+    """
+    if not all(hasattr(state, name) for name in ("experience", "current_index", "is_full")):
+        raise InputError(
+            f"Expected the state of a flashbax trajectory or flat buffer, got {type(state).__name__}. "
+            "Give what is sampled from a queue to ope.from_rollout, with steps on the first axis."
+        )
+    chosen = fields(state.experience) if callable(fields) else None
+    if not isinstance(chosen, Mapping):
+        raise InputError("fields must be a function such as lambda x: dict(rewards=x.reward, done=x.done).")
+    for name in chosen:
+        if name not in FIELDS:
+            raise InputError(f"Unknown field {name!r}: {suggest(name, FIELDS)}")
+    given = {name: chosen.get(name) for name in FIELDS}
+    _, steps = _checked_shape(given, "envs, steps")
+    full, index = state.is_full, state.current_index
+    xp = namespace(full, index, starts_at_reset)
+    known_start = xp.logical_and(xp.asarray(starts_at_reset), xp.logical_not(full))
+    window = Window(xp.where(full, index, 0), xp.where(full, steps, index), known_start, step_major=False)
+    return _cut(given, window, horizon, max_episodes)
+
+
+def check_count(name: str, count: Any) -> None:
+    if isinstance(count, bool) or not isinstance(count, (int, np.integer)) or count < 1:
+        raise InputError(f"{name} is {count!r}: it sets a shape, so it is a plain whole number, at least 1.")
+
+
+def _checked_shape(fields: dict[str, PyTree], axes: str) -> tuple[int, ...]:
+    for name in ("rewards", "done"):
+        shape = getattr(fields[name], "shape", None)
+        if shape is None or len(shape) != 2 or 0 in shape:
+            found = "is not an array" if shape is None else f"has shape {shape}"
+            raise InputError(f"{name} {found}; expected [{axes}], with at least one of each.")
+    shape = fields["rewards"].shape
+    for name, tree in fields.items():
+        flat = name in ("done", "terminated", "behavior_logp")
+        require_shape(name, tree, shape, f"[{axes}]" if flat else f"[{axes}, ...]", 2 if flat else None)
+    return shape
+
+
+def _cut(fields: dict[str, PyTree], window: Window, horizon: int | None, max_episodes: int | None) -> Cut:
+    for name, count in (("horizon", horizon), ("max_episodes", max_episodes)):
+        if count is not None:
+            check_count(name, count)
+    flags = fields["done"], fields["done"] if fields["terminated"] is None else fields["terminated"]
+    traced = any(isinstance(x, jax.core.Tracer) for x in (*flags, *window))
+    if traced and max_episodes is None:
+        raise InputError("Under jit, vmap or scan the number of rows must be fixed: pass max_episodes.")
+    xp: Any = jnp if traced else np
+    done, terminal = (xp.asarray(x if window.step_major else x.T) != 0 for x in flags)
+    steps, envs = done.shape
+    oldest, filled, at_reset = (xp.asarray(x) for x in window[:3])
+    if at_reset.shape not in ((), (envs,)):
+        raise InputError(f"starts_at_reset has shape {at_reset.shape}; expected one flag, or {envs}.")
+    ends = xp.roll(done | terminal, -oldest, 0)
+    start, env, lengths, left_out = _locate(ends, filled, at_reset != 0, max_episodes)
+    limit = min(horizon or steps, steps)
+    lengths = xp.minimum(lengths, limit)
+    width = limit if max_episodes else int(lengths.max())
+    if len(lengths) * width > MAX_CELLS:
+        raise InputError(
+            f"{len(lengths):,} episodes of up to {width:,} steps are more than {MAX_CELLS:,} cells: "
+            "pass a smaller horizon or max_episodes."
+        )
+    last = start + xp.maximum(lengths - 1, 0)
+    terminated = (lengths > 0) & terminal[(oldest + last) % steps, env]
+    truncated = (lengths > 0) & ~terminated & (ends[last, env] | (lengths == (horizon or -1)))
+
+    def take(tree: PyTree, step: Array, env: Array) -> PyTree:
+        index = ((oldest + step) % steps, env)[:: 1 if window.step_major else -1]
+        return jax.tree.map(lambda x: (jnp.asarray(x) if traced else x)[index], tree)
+
+    # Padding repeats the last real step, so it never shows a buffer's unwritten cells.
+    cells = xp.minimum(start[:, None] + xp.arange(width), last[:, None])
+    per_step = take({name: fields[name] for name in PER_STEP}, cells, env[:, None])
+    unknown = _unknown_returns(lengths, ~(terminated | truncated), width)
+    if traced:
+        per_step["rewards"] = jnp.where(unknown[:, None], np.nan, per_step["rewards"])
+    episodes = Episodes(
+        **per_step,
+        lengths=lengths,
+        terminated=terminated,
+        truncated=truncated,
+        final_observations=take(fields["next_observations"], last, env),
+    )
+    return Cut(episodes, left_out)
+
+
+def _locate(ends: Array, filled: Array, at_reset: Array, rows: int | None) -> tuple[Array, ...]:
+    """The first step, environment and logged length of the earliest `rows` episodes, and how many more."""
+    xp = namespace(ends)
+    steps, envs = ends.shape
+    step = xp.arange(steps)[:, None]
+    begins = xp.concatenate([xp.broadcast_to(at_reset, (1, envs)), ends[:-1]]) & (step < filled)
+    stops = xp.minimum(xp.where(ends, step + 1, steps), filled)
+    count = begins.sum()
+    if xp is jnp:
+        first, stop = jnp.flatnonzero(begins, size=rows), jax.lax.cummin(stops, 0, reverse=True)
+    else:
+        if rows is None and not count:
+            raise InputError(
+                f"No episode begins in these {int(filled):,} steps: none follows a done flag. "
+                "Log more steps, or pass starts_at_reset=True if the first step follows a reset."
+            )
+        first, stop = np.flatnonzero(begins)[:rows], np.minimum.accumulate(stops[::-1])[::-1]
+        first = np.pad(first, (0, (rows or count) - len(first)))
+    start, env = first // envs, first % envs
+    lengths = xp.where(xp.arange(len(first)) < count, stop[start, env] - start, 0)
+    return start, env, lengths, xp.maximum(count - len(first), 0)
+
+
+def _unknown_returns(lengths: Array, unfinished: Array, width: int) -> Array:
+    """[N] the unfinished episodes that no longer one can stand in for, if they are too many to overlook."""
+    xp = namespace(lengths)
+    count = xp.maximum((lengths > 0).sum(), 1)
+    stranded = unfinished & (lengths > 0) & (lengths == lengths.max())
+    ends = censoring.count_ends(lengths, unfinished, xp.ones(len(lengths), "float32"), width)
+    share = stranded.sum() / censoring.logging_rate(ends).prod() / count
+    too_many = share > xp.clip(UNSEEN_EPISODES / count, *UNSEEN_SHARES)
+    if xp is np and too_many:
+        raise InputError(
+            f"About {share:.1%} of episodes outlast the {lengths.max():,} steps seen of the longest, so the "
+            f"value of whole episodes is unknown. Log a longer window, or pass horizon={lengths.max()} or "
+            "less for the value of that many steps."
+        )
+    return stranded & too_many
