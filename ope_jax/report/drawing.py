@@ -13,13 +13,11 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from matplotlib.transforms import offset_copy
 
 from ope_jax.report.ranking import TRUSTED
-from ope_jax.report.text import _printable
 
 Entry = dict[str, Any]  # value, lower, upper and verdict
 
 WIDTH = 10.0  # inches
 NAMED = 40  # more rows than this are drawn without names
-LONGEST_NAME = 32
 INK, MUTED, GRID = "#1c2430", "#5b6675", "#e6e9ee"
 # Shape repeats what colour says, for print and for colour-blind readers.
 MARKS = {"reliable": ("#17795e", "o"), "caution": ("#c77c02", "D"), "unreliable": ("#c4574e", "x")}
@@ -57,12 +55,6 @@ def panels(count: int, height: float, share: bool = False) -> tuple[Figure, list
             axis.label.set(color=MUTED, **PLAIN)
         axes.append(ax)
     return figure, axes
-
-
-def short(name: str) -> str:
-    """The middle goes, since names often differ only at the end."""
-    name, half = _printable(name), LONGEST_NAME // 2
-    return name if len(name) <= LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"
 
 
 def title(ax: Axes, text: str) -> None:
@@ -104,7 +96,7 @@ def label_rows(ax: Axes, names: Sequence[str]) -> None:
         return
     beside = offset_copy(ax.get_yaxis_transform(), ax.figure, x=-7, units="points")  # type: ignore[arg-type]
     for row, name in enumerate(names):
-        ax.text(0, row, short(name), ha="right", va="center", transform=beside, color=INK, **PLAIN)
+        ax.text(0, row, name, ha="right", va="center", transform=beside, color=INK, **PLAIN)
 
 
 def remark(ax: Axes, row: int, text: str, count: int) -> None:
@@ -131,14 +123,20 @@ def span(entries: Sequence[Entry], headline: Entry | None = None) -> tuple[float
 def interval_rows(ax: Axes, entries: Sequence[Entry], limits: tuple[float, float]) -> None:
     """An arrowhead ends an interval that leaves the plot."""
     ax.set_xlim(limits)
-    thick, size = (1.8, 5.0) if len(entries) <= NAMED else (0.6, 1.5)
+    thick, alpha, size = (1.8, 1.0, 5.0) if len(entries) <= NAMED else (0.7, 0.35, 1.6)
     value, lower, upper = (np.array([e[key] for e in entries], float) for key in ("value", "lower", "upper"))
     lower, upper = np.where(np.isnan(lower), -np.inf, lower), np.where(np.isnan(upper), np.inf, upper)
     verdicts = np.array([entry["verdict"] for entry in entries])
     for verdict, (colour, marker) in MARKS.items():
         rows = np.flatnonzero((verdicts == verdict) & ~np.isnan(value))
         segments(
-            ax, rows, lower[rows].clip(*limits), upper[rows].clip(*limits), color=colour, linewidth=thick
+            ax,
+            rows,
+            lower[rows].clip(*limits),
+            upper[rows].clip(*limits),
+            color=colour,
+            linewidth=thick,
+            alpha=alpha,
         )
         inside = rows[(value[rows] >= limits[0]) & (value[rows] <= limits[1])]
         dots(ax, value[inside], inside, marker, color=colour, markersize=size)

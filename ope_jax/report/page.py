@@ -13,10 +13,12 @@ from matplotlib import style
 from ope_jax.core.verdict import Verdict
 from ope_jax.inference.evidence import Evidence
 from ope_jax.report import plots
+from ope_jax.report.labels import shortened
 from ope_jax.report.markup import badge, estimate, tag
 from ope_jax.report.tables import candidate_tables
 
 TITLE = "Off-policy evaluation"
+LONGEST_NAME = 100
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 # Text stays text, in the browser's fonts; the salt makes the same report give the same bytes.
 SVG = {"svg.fonttype": "none", "svg.hashsalt": "ope-jax", "savefig.dpi": 130}
@@ -27,7 +29,7 @@ SECTIONS = {
     ),
     "returns": (
         "Distribution of returns",
-        "The band holds along the whole curve at once. It rests on the last weights alone, so its verdict can be worse than the headline's.",
+        "The band holds along the whole curve at once. It uses no model, so its verdict may differ.",
     ),
     "weights": (
         "Importance weights",
@@ -76,6 +78,9 @@ def _decision(summary: dict[str, Any]) -> Element:
     selection, logged, candidates = summary["selection"], summary["logged"], summary["candidates"]
     named = {c["name"]: c for c in candidates}
     chosen, best = named.get(selection["recommended"]), selection["best"]
+    decision = selection["decision"]
+    for name in sorted(named, key=len, reverse=True):  # the table has them in full
+        decision = decision.replace(name, shortened(name, LONGEST_NAME))
     tiles = []
     if chosen:
         tiles += [
@@ -92,10 +97,10 @@ def _decision(summary: dict[str, Any]) -> Element:
     return tag(
         "header" + ".found" * bool(chosen),
         tag("p.hint", " · ".join([TITLE, *(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in size)])),
-        tag("h1", "Recommended: ", tag("bdi", chosen["name"]))
+        tag("h1", "Recommended: ", tag("bdi", shortened(chosen["name"], LONGEST_NAME)))
         if chosen
         else tag("h1", "No candidate is recommended"),
-        tag("p.decision", selection["decision"]),
+        tag("p.decision", decision),
         tag("div.tiles", *tiles) if tiles else None,
         tag("p.tally", *tally),
         tag(
@@ -121,8 +126,9 @@ def _key(summary: dict[str, Any]) -> str:
 
 def _plot(name: str, evidence: Evidence, summary: dict[str, Any]) -> Element:
     heading, hint = SECTIONS[name]
-    if not plots.KINDS[name].crowd and len(evidence.names) > plots.LEADING:
-        hint += f" Shown for the table's first {plots.LEADING} candidates."
+    shown = plots.KINDS[name].usual
+    if shown and len(evidence.names) > shown:
+        hint += f" Shown for the table's first {shown}."
     return tag("section", tag("h2", heading), tag("p.hint", hint), _image(name, heading, evidence, summary))
 
 

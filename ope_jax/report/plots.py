@@ -13,11 +13,11 @@ from ope_jax.core.errors import InputError, suggest
 from ope_jax.core.verdict import Verdict
 from ope_jax.inference.evidence import Evidence
 from ope_jax.report import drawing, returns
-from ope_jax.report.drawing import INK, LINES, MARKS, MUTED, Entry, legend, panels, short
+from ope_jax.report.drawing import INK, LINES, MARKS, MUTED, Entry, legend, panels
+from ope_jax.report.labels import labels
 from ope_jax.report.ranking import ranked
 
 LEADING = 6  # candidates in a plot that gives each a panel or a colour
-MOST_PANELS = 60
 POINTS = 120  # on a curve
 WEIGHT_RANGE = 1e-6, 1e12
 
@@ -26,6 +26,7 @@ class Subject(NamedTuple):
     evidence: Evidence
     summary: dict[str, Any]
     rows: Sequence[int]
+    labels: list[str]  # one for each of `rows`
 
     @property
     def candidates(self) -> list[Entry]:
@@ -41,7 +42,7 @@ def _estimates(subject: Subject) -> Figure:
     figure, (ax,) = panels(1, drawing.rows_height(len(candidates)))
     limits = drawing.span([*candidates, logged] if logged else candidates)
     drawing.interval_rows(ax, candidates, limits)
-    drawing.label_rows(ax, [c["name"] for c in candidates])
+    drawing.label_rows(ax, subject.labels)
     ax.set_xlabel(f"Value, with its {subject.level} interval")
     keys = drawing.verdict_keys(candidates)
     if logged and logged["value"] is not None:
@@ -51,7 +52,7 @@ def _estimates(subject: Subject) -> Figure:
             for end, edge in zip(("lower", "upper"), limits, strict=True)
         ]
         ax.axvspan(ends[0], ends[1], color=MUTED, alpha=0.12, linewidth=0)
-        ax.axvline(logged["value"], zorder=1, **style)
+        ax.axvline(logged["value"], zorder=3, **style)
         keys.append(("logging policy", style))
     legend(figure, keys)
     return figure
@@ -60,13 +61,13 @@ def _estimates(subject: Subject) -> Figure:
 def _estimators(subject: Subject) -> Figure:
     candidates, names = subject.candidates, list(subject.evidence.estimates.value)
     figure, axes = panels(len(candidates), 0.5 + 0.19 * len(names))
-    for ax, candidate in zip(axes, candidates, strict=True):
+    for ax, label, candidate in zip(axes, subject.labels, candidates, strict=True):
         entries = list(candidate["estimates"].values())
         drawing.interval_rows(
             ax, entries, drawing.span(entries, candidate["estimates"][candidate["estimator"]])
         )
         drawing.label_rows(ax, names)
-        drawing.title(ax, short(candidate["name"]))
+        drawing.title(ax, label)
         row = names.index(candidate["estimator"])
         ax.axhspan(row - 0.5, row + 0.5, color=MUTED, alpha=0.1, linewidth=0)
     figure.supxlabel(
@@ -83,7 +84,7 @@ def _weights(subject: Subject) -> Figure:
     levels = ("0.05", "0.25", "0.5", "0.75", "0.95")
     table = np.array([[*map(d["weight_quantiles"].get, levels), d["max_weight"]] for d in found], float)
     positive = np.append(table[table > 0], 1).clip(*WEIGHT_RANGE)
-    low, high = positive.min() / 2, positive.max() * 2
+    low, high = min(positive.min() / 2, 0.08), max(positive.max() * 2, 12)
     ax.set(
         xscale="log",
         xlim=(low, high),
@@ -92,23 +93,20 @@ def _weights(subject: Subject) -> Figure:
     ax.xaxis.set(major_formatter=drawing.powers_of_ten(), minor_locator=NullLocator())
     ax.axvline(1, color=MUTED, linewidth=1, zorder=1)
     rows, x = np.arange(count), table.clip(low, high).T
-    scale = 1 if count <= drawing.NAMED else 0.25
-    thin, thick = (
-        {"color": LINES[0], "linewidth": w, "alpha": a} for w, a in ((1.2 * scale, 1), (7 * scale, 0.55))
-    )
-    median, largest = ({"color": c, "markersize": s * scale} for c, s in ((INK, 9), (LINES[1], 5)))
+    thin, thick = {"color": LINES[0], "linewidth": 1.2}, {"color": LINES[0], "linewidth": 7, "alpha": 0.55}
+    median, largest = {"color": INK, "markersize": 9}, {"color": LINES[1], "markersize": 5}
     drawing.segments(ax, rows, x[0], x[4], **thin)
     drawing.segments(ax, rows, x[1], x[3], **thick)
     drawing.dots(ax, x[2], rows, "|", **median)
     drawing.dots(ax, x[5], rows, "o", **largest)
-    drawing.label_rows(ax, [c["name"] for c in candidates])
+    drawing.label_rows(ax, subject.labels)
     for row in np.flatnonzero(np.isnan(x[2])).tolist():
         drawing.remark(ax, row, "no finite weights", count)
     keys = [
-        ("5% to 95%", {**thin, "linewidth": 1.2}),
-        ("middle half", {**thick, "linewidth": 7}),
-        ("median", {**median, "marker": "|", "linestyle": "", "markersize": 9}),
-        ("largest", {**largest, "marker": "o", "linestyle": "", "markersize": 5}),
+        ("5% to 95%", thin),
+        ("middle half", thick),
+        ("median", {**median, "marker": "|", "linestyle": ""}),
+        ("largest", {**largest, "marker": "o", "linestyle": ""}),
     ]
     legend(figure, keys)
     return figure
@@ -150,7 +148,8 @@ def _returns(subject: Subject) -> Figure:
     left, right = drawing.span(ends)
     for k, ax in enumerate(axes):
         verdict = str(Verdict(found.verdict[k]))
-        drawing.title(ax, f"{short(found.names[k])} ({verdict.replace('_', ' ')})")
+        drawing.title(ax, subject.labels[k])
+        ax.text(0.03, 0.88, verdict.replace("_", " "), transform=ax.transAxes, color=INK, **drawing.PLAIN)
         ax.set(xlim=(left, right), ylim=(-0.03, 1.03), yticks=[0, 0.5, 1])
         ax.yaxis.set_major_formatter(PercentFormatter(1))
         if verdict not in MARKS:
@@ -178,8 +177,7 @@ def _line_styles(count: int) -> list[dict[str, Any]]:
 
 
 def _line_keys(subject: Subject) -> list[tuple[str, dict[str, Any]]]:
-    styles = _line_styles(len(subject.rows))
-    return [(short(c["name"]), style) for c, style in zip(subject.candidates, styles, strict=True)]
+    return list(zip(subject.labels, _line_styles(len(subject.rows)), strict=True))
 
 
 def _curves(ax: Axes, x: np.ndarray, curves: np.ndarray) -> None:
@@ -202,14 +200,15 @@ def _no_network(evidence: Evidence) -> str | None:
 class Kind(NamedTuple):
     draw: Callable[[Subject], Figure]
     obstacle: Callable[[Evidence], str | None] = lambda _: None
-    crowd: bool = False  # whether it can show any number of candidates
+    usual: int | None = LEADING  # candidates shown unless some are named; None for all
+    most: float = drawing.NAMED
 
 
 KINDS = {
-    "estimates": Kind(_estimates, crowd=True),
+    "estimates": Kind(_estimates, usual=None, most=np.inf),
     "estimators": Kind(_estimators),
     "returns": Kind(_returns, returns.obstacle),
-    "weights": Kind(_weights, _no_weights, crowd=True),
+    "weights": Kind(_weights, _no_weights, usual=30),
     "ess": Kind(_ess, _no_weights),
     "convergence": Kind(_convergence, _no_network),
 }
@@ -223,7 +222,8 @@ def plot(name: str, evidence: Evidence, summary: dict[str, Any], rows: Sequence[
     if reason := kind.obstacle(evidence):
         raise InputError(reason)
     if rows is None:
-        rows = ranked(summary)[: None if kind.crowd else LEADING]
-    if not kind.crowd and len(rows) > MOST_PANELS:
-        raise InputError(f"The plot {name!r} holds {MOST_PANELS} candidates, not {len(rows):,}. Name fewer.")
-    return kind.draw(Subject(evidence, summary, rows))
+        rows = ranked(summary)[: kind.usual]
+    if len(rows) > kind.most:
+        raise InputError(f"The plot {name!r} holds {kind.most} candidates, not {len(rows):,}. Name fewer.")
+    short = labels(evidence.names)
+    return kind.draw(Subject(evidence, summary, rows, [short[k] for k in rows]))

@@ -8,16 +8,16 @@ TRUSTED = (str(Verdict.RELIABLE), str(Verdict.CAUTION))
 
 
 def ranked(summary: dict[str, Any]) -> list[int]:
-    """The recommended one, then the judged from the highest down, then the rest.
+    """The recommended one, those that beat the log, the other judged ones, then the rest; highest first.
 
     An unreliable value is mostly noise, so it does not set a candidate's place: those keep the input order.
     """
     selection = summary["selection"]
-    unjudged = set(selection["unjudged"])
+    better, unjudged = set(selection["better_than_logged"]), set(selection["unjudged"])
 
     def place(k: int) -> tuple[float, ...]:
         c = summary["candidates"][k]
         group = (0, -c["value"]) if c["verdict"] in TRUSTED else (Verdict[c["verdict"].upper()], 0)
-        return c["name"] != selection["recommended"], c["name"] in unjudged, *group
+        return c["name"] != selection["recommended"], c["name"] not in better, c["name"] in unjudged, *group
 
     return sorted(range(len(summary["candidates"])), key=place)

@@ -95,8 +95,8 @@ class Report:
 
         Args:
             kind: "estimates", "estimators", "returns", "weights", "ess" or "convergence".
-            candidates: the names to show, in order. By default "estimates" and "weights" show all, and
-                the others the leading six.
+            candidates: the names to show, in order. By default "estimates" shows all, "weights" the
+                leading 30, and the others the leading six.
         """
         from ope_jax.report import plots
 

@@ -8,7 +8,7 @@ from ope_jax.report.ranking import ranked
 from ope_jax.report.text import _estimator, ends
 
 VISIBLE = 30  # rows before the fold
-DETAILED = 100  # rows that open; the rest have their headline and reasons
+DETAILED = 50  # rows that open; the rest have their headline and reasons
 
 Entry = dict[str, Any]
 
