@@ -15,6 +15,11 @@ def namespace(*trees: PyTree) -> Any:
     return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
 
 
+def device_float() -> np.dtype:
+    """float32, or float64 where the user has enabled it."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
 def constant(x: Array) -> Array:
     """`x`, hidden from differentiation."""
     return jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x

@@ -85,7 +85,10 @@ class Source:
         for item in self._log:
             part, candidates = item if isinstance(item, tuple) else (item, self._candidates)
             batch = _batch(part, candidates, self._first_place + episodes)
-            episodes, steps = episodes + len(batch.steps.lengths), steps + len(batch.steps.rewards)
+            episodes, steps = (
+                int(batch.steps.places[-1]) + 1 - self._first_place,
+                steps + len(batch.steps.rewards),
+            )
             yield batch
         if not episodes and self._size is None:
             raise InputError("The log is empty: it gave no batches.")
@@ -114,9 +117,12 @@ def _batch(log: Any, candidates: Any, first_place: int) -> Batch:
         raise InputError("There are no candidates: pass some, or give the log a prob_NAME column for each.")
     if first_place:
         steps = replace(steps, numbers=first_place + np.arange(len(steps.lengths)))
-    if steps.clusters is not None:
-        steps = replace(steps, clusters=_cluster_ids(steps.clusters))
-    return replace(batch, steps=steps, candidates=batch.candidates if candidates is None else candidates)
+    batch = replace(batch, steps=steps, candidates=batch.candidates if candidates is None else candidates)
+    if not steps.lengths.all():  # rows that are not there, as `from_rollout` leaves
+        batch = batch.take(np.flatnonzero(steps.lengths))
+    if steps.clusters is None:
+        return batch
+    return replace(batch, steps=replace(batch.steps, clusters=_cluster_ids(batch.steps.clusters)))
 
 
 def _checked_pack(episodes: Episodes) -> Steps:
@@ -128,8 +134,9 @@ def _checked_pack(episodes: Episodes) -> Steps:
     episodes = replace(episodes, **lists)
     check_shapes(episodes)
     lengths, horizon = np.asarray(episodes.lengths), np.shape(episodes.rewards)[1]
-    require(lengths != 0, lengths, "lengths", "episode {}".format, "an episode has at least one step")
     require_indices(lengths, horizon + 1, "lengths", "episode {}".format)
+    if not lengths.any():
+        raise InputError("The log is empty: every episode has length 0.")
     return pack(episodes)
 
 
@@ -137,6 +144,8 @@ def _flat_candidates(log: Episodes | Log, steps: Steps, candidates: Any) -> Any:
     if isinstance(candidates, (Scores, ActionProbs)):
         candidates = map_logged(candidates, np.asarray, np.asarray)
         check_candidate_shapes(log.episodes if isinstance(log, Log) else log, candidates)
+    else:
+        check_candidate_shapes(steps, candidates)
     return (
         ActionProbs(steps.unpad(candidates.probs, 1)) if isinstance(candidates, ActionProbs) else candidates
     )

@@ -61,6 +61,7 @@ def gather_evidence(
         findings=findings,
         notes=[*log.notes, *log.scorer.notes, *notes, *assumptions.contradiction_notes(survey)],
         seed=log.options.seed,
+        returns=tally.returns,
         weights=diagnostics.weight_diagnostics(reduced, sample, survey.episodes, survey.longest)
         if sample
         else {},

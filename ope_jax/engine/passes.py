@@ -80,7 +80,7 @@ def _shares(log: ScoredLog, plan: Plan, totals: Totals) -> dict[str, Array]:
     tiles = (float64(done.results) for done in run(_blend_pass, plan, log.jobs("blending"), totals))
     covariances = log.merge_hosts(reduce(add, tiles), add)
     return kernel.map_candidates(
-        lambda one: kernel.choose_shares(plan, *one, log.gamma), (totals, covariances), 1
+        lambda one: kernel.choose_shares(plan, one[0], one[1], log.gamma), (totals, covariances), 1
     )
 
 

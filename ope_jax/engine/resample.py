@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from ope_jax.core.arrays import Array, PyTree, hash_ids
+from ope_jax.core.arrays import Array, PyTree, device_float, hash_ids
 from ope_jax.core.block import Block, View
 from ope_jax.core.candidates import Scores
 from ope_jax.core.reduction import Columns
@@ -53,7 +53,7 @@ def resample(log: ScoredLog, plan: Plan, shares: dict[str, Array], draws: int) -
             units = tile.per_episode(hash_ids(tile.steps.units, seed + 3), np.uint32)
             if not tile.compiled:
                 return poisson_counts(salts, units, np.float64)
-            return _compiled_counts(salts, units, jax.dtypes.canonicalize_dtype(np.float64))
+            return _compiled_counts(salts, units, device_float())
 
         jobs = log.jobs("bootstrap", max(1, COUNT_CELLS // size), counts)
         values.append(

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from ope_jax.core.arrays import Array, PyTree
+from ope_jax.core.arrays import Array, PyTree, device_float
 from ope_jax.core.block import Block, Rows
 from ope_jax.core.candidates import Scores
 from ope_jax.engine.kernel import group_size, map_candidates
@@ -42,7 +42,7 @@ def run(stage: Stage, plan: Plan, jobs: Iterable[Job], given: PyTree = None) -> 
     """Results in the order of `jobs`. Workers overlap one call's copying with another's arithmetic."""
     devices = jax.local_devices()
     workers = max(2, len(devices))
-    call = partial(_call, stage, plan, given, threading.local(), bool(jax.config.jax_enable_x64))
+    call = partial(_call, stage, plan, given, threading.local(), device_float() == np.float64)
     pool = ThreadPoolExecutor(workers)
     waiting: deque[tuple[Job, list[Future]]] = deque()
     calls = 0
@@ -129,7 +129,9 @@ def _apply(
 ) -> tuple[Array, PyTree]:
     block = Block(rows)
     group = group_size(rows.rewards.size)
-    return block.returns, map_candidates(lambda one: stage(plan, block, *one, shared), (scores, given), group)
+    return block.returns, map_candidates(
+        lambda one: stage(plan, block, one[0], one[1], shared), (scores, given), group
+    )
 
 
 @cache

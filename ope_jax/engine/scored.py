@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from ope_jax.core.arrays import PyTree
+from ope_jax.core.arrays import PyTree, device_float
 from ope_jax.core.candidates import Scores
 from ope_jax.core.checks import check_steps, is_discrete, require, require_log_probabilities, step_place
 from ope_jax.core.errors import InputError
@@ -92,7 +92,7 @@ class ScoredLog:
         """One pass over the log."""
         most_cells = CPU_TILE_CELLS if jax.default_backend() == "cpu" else ACCELERATOR_TILE_CELLS
         most_rows = min(most_rows, max(PER_EPISODE_CELLS // self.count, 2**10))
-        device_type = np.dtype(np.float64 if jax.config.jax_enable_x64 else np.float32)
+        device_type = device_float()
         for batch in self._with_progress(self.batches(), label):
             censor = self.survey if self.survey.unfinished and batch.candidates.v_end is None else None
             for tile in tiles.cut(batch.steps, censor, most_cells, most_rows, self._compile_from(batch)):

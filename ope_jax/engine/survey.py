@@ -1,6 +1,7 @@
 """What must be known of the whole log before its estimates can be finished, gathered batch by batch."""
 
 from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -57,7 +58,7 @@ def survey_batch(batch: Batch) -> Survey:
     count = len(steps.lengths)
     unfinished = np.zeros(count, bool) if steps.unfinished is None else steps.unfinished
     weights = np.ones(count) if steps.weights is None else steps.weights
-    impossible = [] if steps.behavior_logp is None else np.flatnonzero(steps.behavior_logp == -np.inf)
+    impossible: Any = [] if steps.behavior_logp is None else np.flatnonzero(steps.behavior_logp == -np.inf)
     return Survey(
         episodes=count,
         steps=len(steps.rewards),

@@ -15,7 +15,7 @@ from ope_jax.estimators.probes import EXCESS_RATIO, MODEL_GAP
 from ope_jax.inference.estimates import Estimates, Reduced, effective_size
 from ope_jax.inference.evidence import Probe, Sample
 from ope_jax.inference.intervals import interval
-from ope_jax.inference.verdicts import CAUTION_DF, UNCOVERED_UNSUPPORTED, WEIGHT_SIGMAS, WEIGHT_SLACK
+from ope_jax.inference.verdicts import RELIABLE_DF, UNCOVERED_UNSUPPORTED, WEIGHT_SIGMAS, WEIGHT_SLACK
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
 
@@ -82,7 +82,7 @@ def model_findings(probes: dict[str, Probe]) -> list[Finding]:
             "dm",
             int(k),
         )
-        for k in np.flatnonzero((_side(gap, slack) != 0) & (gap.df >= CAUTION_DF))
+        for k in np.flatnonzero((_side(gap, slack) != 0) & (gap.df >= RELIABLE_DF))
     ]
 
 

@@ -45,6 +45,7 @@ class Evidence:
     findings: list[Finding]
     notes: list[str]
     seed: int
+    returns: tuple[float, float]  # the least and the greatest logged
     weights: dict[str, Any] = field(default_factory=dict)  # diagnostics, [K, ...] each
     sample: Sample | None = None
     shares: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # by blend and rung, [K]

@@ -46,9 +46,10 @@ def interval(value: Array, stderr: Array, df: Array, skew: Array, z: Array) -> t
     """Lower and upper ends at the level of the normal quantile `z`, for finite standard errors.
 
     Where influence is skewed, a log that lacks the rare large terms has both a low estimate and a low
-    standard error. The side of the long tail is lengthened by the Cornish-Fisher term for that.
+    standard error. The side of the long tail is lengthened by the Cornish-Fisher term for that, doubled
+    because such a log understates its skew too.
     """
     xp = namespace(value, stderr)
     t = t_quantile(z, df)
-    lean = skew * (2 * z * z + 1) / 6
+    lean = 2 * skew * (2 * z * z + 1) / 6
     return value - (t + xp.maximum(-lean, 0)) * stderr, value + (t + xp.maximum(lean, 0)) * stderr

@@ -3,15 +3,17 @@
 import numpy as np
 
 from ope_jax.inference.intervals import normal_quantile
-from ope_jax.inference.verdicts import RELIABLE_DF
+from ope_jax.inference.verdicts import CAUTION_DF, RELIABLE_DF
 
-LEAST_DF = 4.0  # below this the tail is unseen, and more data mostly brings larger weights
 POWER_QUANTILE = 0.8416  # an 80% chance of success
 
 
 def episodes_to_reliable(episodes: int, df: float) -> int | None:
-    """Degrees of freedom grow at most in proportion to the log, so this is a least figure."""
-    return _round(episodes * (RELIABLE_DF / df - 1)) if LEAST_DF <= df < RELIABLE_DF else None
+    """Degrees of freedom grow at most in proportion to the log, so this is a least figure.
+
+    None for an unreliable estimate: its tail is unseen, and more data mostly brings larger weights.
+    """
+    return _round(episodes * (RELIABLE_DF / df - 1)) if CAUTION_DF <= df < RELIABLE_DF else None
 
 
 def episodes_to_separate(episodes: int, difference: float, stderr: float, confidence: float) -> int | None:

@@ -3,8 +3,8 @@
 from ope_jax.core.arrays import Array, namespace
 from ope_jax.core.verdict import Verdict
 
-RELIABLE_DF = 20.0
-CAUTION_DF = 8.0
+RELIABLE_DF = 10.0
+CAUTION_DF = 4.0
 WEIGHT_SIGMAS = 3.0
 WEIGHT_SLACK = 1e-4
 UNCOVERED_CAUTION = 1e-4

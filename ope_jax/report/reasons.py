@@ -23,6 +23,7 @@ def reasons(evidence: Evidence, k: int, name: str) -> list[str]:
     ]
     if evidence.estimates.verdict[name][k] != Verdict.RELIABLE:
         found += _from_numbers(evidence, k, estimator)
+    found += _range_reasons(evidence, k, name)
     return list(dict.fromkeys(reason for _, reason in sorted(found, key=lambda pair: -pair[0])))
 
 
@@ -71,24 +72,36 @@ def _weight_reasons(evidence: Evidence, k: int, estimator: Estimator) -> list[tu
         found.append((Verdict(int(verdicts.coverage_verdict(np.asarray(uncovered)))), reason))
     verdict = evidence.estimates.verdict[estimator.name][k]
     if verdict == Verdict.UNSUPPORTED and uncovered <= verdicts.UNCOVERED_UNSUPPORTED:
-        reason = "It takes a logged action whose behaviour probability is 0 (the notes say where). Check the propensities."
+        reason = "It takes a logged action of behaviour probability 0 (the notes say where). Check the propensities."
         return [*found, (Verdict.UNSUPPORTED, reason)]
     if verdict == Verdict.NO_OVERLAP:
         reason = (
-            "No logged episode follows it to the end, so there is nothing to weight. Log with a policy nearer to "
-            "it, or give observations so that a Q-model can be fitted."
+            "No logged episode follows it to the end, so there is nothing to weight. Log with a policy nearer "
+            "to it, or give observations so that a Q-model can be fitted."
         )
         return [*found, (Verdict.NO_OVERLAP, reason)]
     for check in sorted(checks, key=lambda each: each.name):
         probe = evidence.probes[check.name]
         if np.isfinite(probe.value[k]) and not verdicts.weights_balance(probe.value[k], probe.stderr[k]):
             which = "weights" if check is MEAN_WEIGHT else "marginal weights"
-            cause = f"the log lacks the episodes that it would most often produce. To judge it, {NEARER}"
+            cause = f"the log lacks the episodes typical of it. To judge it, {NEARER}"
             cause = (
                 cause if probe.value[k] < 1 else "check the propensities and the candidate's probabilities"
             )
             found.append((Verdict.UNRELIABLE, f"Its {which} average {probe.value[k]:.3g}, not 1: {cause}."))
     return found
+
+
+def _range_reasons(evidence: Evidence, k: int, name: str) -> list[tuple[Verdict, str]]:
+    (least, greatest), value = evidence.returns, evidence.estimates.value[name][k]
+    outside = max(least - value, value - greatest) > 1e-5 * abs(value)
+    if not outside or evidence.continuing or evidence.estimates.verdict[name][k] >= Verdict.NO_OVERLAP:
+        return []
+    reason = (
+        f"It lies outside the range of the logged returns, [{least:.4g}, {greatest:.4g}]. Weights and model "
+        "corrections can do that; it is not clipped, which would bias it."
+    )
+    return [(Verdict.RELIABLE, reason)]
 
 
 def _is_flat(evidence: Evidence, k: int, name: str) -> bool:

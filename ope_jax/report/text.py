@@ -20,8 +20,8 @@ def numbers(entry: dict[str, Any]) -> tuple[str, str]:
 
 
 def ends(entry: dict[str, Any]) -> str:
-    lower, upper = (entry[key] for key in ("lower", "upper"))
-    return f"[{'-inf' if lower is None else _number(lower, entry)}, {'inf' if upper is None else _number(upper, entry)}]"
+    lower, upper = ("inf" if entry[key] is None else _number(entry[key], entry) for key in ("lower", "upper"))
+    return f"[{'-' if entry['lower'] is None else ''}{lower}, {upper}]"
 
 
 def _number(x: float, entry: dict[str, Any]) -> str:
@@ -56,7 +56,7 @@ def _best(summary: dict[str, Any]) -> str:
     best = summary["selection"]["best"]
     if best is None or len(summary["candidates"]) - len(summary["selection"]["unjudged"]) < 2:
         return ""
-    return f"The highest, {best['name']}, is worth {' '.join(numbers(best))} once its luck in being picked is allowed for."
+    return f"The highest, {best['name']}, is worth {' '.join(numbers(best))} after allowing for the luck of the pick."
 
 
 def _table(summary: dict[str, Any], truth: Sequence[float] | None) -> list[str]:
