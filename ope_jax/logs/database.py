@@ -70,7 +70,7 @@ def load_json(connection: Connection, path: Path) -> str:
     line = min(MAX_LINE_BYTES, max(2**20, 2 * path.stat().st_size))
     connection.execute(
         f"CREATE OR REPLACE TEMP TABLE records AS FROM read_json({location(path)}, records = true, "
-        f"sample_size = -1, maximum_depth = {MAX_DEPTH}, map_inference_threshold = -1, "
+        f"sample_size = -1, maximum_depth = {MAX_DEPTH + 4}, map_inference_threshold = -1, "
         f"field_appearance_threshold = 0, maximum_object_size = {line})"
     )
     return "records"

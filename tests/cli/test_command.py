@@ -30,14 +30,14 @@ def values(found, estimator="is"):
 
 
 def test_flags_and_config_give_the_librarys_answer(log, result, run):
-    by_flags = result("evaluate", log, "--gamma", 1, "--confidence", 0.8, "--reward-bounds", -2, 2000)
+    by_flags = result("evaluate", log, "--gamma", 1, "--confidence", 0.8, "--return-bounds", -2, 2000)
     assert values(by_flags)["new"] == pytest.approx(figures(ope.read(log))["is"], rel=1e-5)
     assert (
-        by_flags == ope.evaluate(ope.read(log), gamma=1, confidence=0.8, reward_bounds=(-2, 2000)).to_dict()
+        by_flags == ope.evaluate(ope.read(log), gamma=1, confidence=0.8, return_bounds=(-2, 2000)).to_dict()
     )
     Path("sub").mkdir()
     Path("sub/c.toml").write_text(
-        'log = "../log.csv"\ngamma = 0.5\nconfidence = 0.8\nreward_bounds = [-2, 2000]'
+        'log = "../log.csv"\ngamma = 0.5\nconfidence = 0.8\nreturn_bounds = [-2, 2000]'
     )
     assert result("evaluate", "sub/c.toml", "--gamma", 1) == by_flags
     assert "new" in run("evaluate", "sub/c.toml")[1]
@@ -142,14 +142,14 @@ def test_bad_input_gives_one_message(arguments, config, message, log, run):
 
 
 def test_an_interrupt_leaves_the_old_output(log, run, monkeypatch):
-    def half_written(self, path):
-        Path(path).write_text("half")
-        signal.raise_signal(signal.SIGINT)
-
     assert run("evaluate", log, "--gamma", 1, "--html", "report.html")[0] == 0
     page = Path("report.html").read_bytes()
-    monkeypatch.setattr(ope.Report, "to_html", half_written)
-    assert run("evaluate", log, "--gamma", 1, "--html", "report.html") == (130, "", "ope-jax: Interrupted.\n")
+    monkeypatch.setattr(os, "replace", lambda *_: signal.raise_signal(signal.SIGINT))
+    assert run("evaluate", log, "--gamma", 0.5, "--html", "report.html") == (
+        130,
+        "",
+        "ope-jax: Interrupted.\n",
+    )
     assert sorted(os.listdir()) == [log, "report.html"] and Path("report.html").read_bytes() == page
 
 

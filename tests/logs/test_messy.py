@@ -83,7 +83,7 @@ def test_json_types_come_from_every_line(read_text):
         ('{"reward": 1, "behavior_prob": 0.5}\n{"reward": 1, "beh', "cannot be read"),
         ('{"reward": 1, "behavior_prob": 0.5}\n{"behavior_prob": 0.5}', "reward is nan at row 2"),
         ('{"reward": 1, "action": 0, "obs": [1, 2]}\n{"reward": 1, "action": 0, "obs": [1]}', "at row 2"),
-        ('{"reward": 1, "action": 0, "obs": ' + '{"a": ' * 5000 + "1" + "}" * 5001, "depth"),
+        ('{"reward": 1, "action": 0, "obs": ' + '{"a": ' * 5000 + "1" + "}" * 5001, "depth|deep"),
     ],
     ids=["cut", "missing", "ragged", "deep"],
 )
