@@ -1,7 +1,9 @@
 """What every benchmark shares: timing in bursts, peak memory, and a table to print."""
 
+import os
 import platform
 import resource
+import subprocess
 import sys
 import time
 
@@ -23,7 +25,11 @@ def best(call, repeats=5):
 
 def peak_megabytes():
     """The most memory that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return _megabytes(resource.getrusage(resource.RUSAGE_SELF))
+
+
+def _megabytes(usage):
+    return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def header(*columns):
@@ -34,4 +40,20 @@ def header(*columns):
 
 
 def row(*cells):
-    print("| " + " | ".join(f"{c:.3g}" if isinstance(c, float) else str(c) for c in cells) + " |", flush=True)
+    print("| " + " | ".join(_cell(c) for c in cells) + " |", flush=True)
+
+
+def run_process(*command):
+    """Seconds, peak megabytes and output of a fresh Python process with these arguments."""
+    start = time.perf_counter()
+    with subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE, text=True) as process:
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, command
+    return time.perf_counter() - start, _megabytes(usage), output
+
+
+def _cell(value):
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"

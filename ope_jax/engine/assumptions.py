@@ -9,6 +9,7 @@ from ope_jax.engine.survey import Survey
 from ope_jax.inference.bounds import bounds_on_return
 
 UNSEEN_SHARE = 0.01  # of the episodes, discounted, that may run on past the end of the log unremarked
+AT_THE_LIMIT = 10  # so many episodes of the greatest length, and none longer, mark a time limit
 
 
 def end_findings(survey: Survey, gamma: float, continuing: bool) -> tuple[list[str], list[Finding]]:
@@ -79,11 +80,15 @@ def return_limits(
     low, high = returns or (-np.inf, np.inf)
     if rewards:
         # A candidate's episodes may be longer than any logged, unless the log shows the time limit.
-        fixed = survey.shortest == survey.longest
-        longest = survey.longest if fixed or survey.truncated else log.width or np.inf
+        evident = survey.truncated or survey.shortest == survey.longest or survey.ends[0, -1] >= AT_THE_LIMIT
+        longest = survey.longest if evident else log.width or np.inf
         implied = bounds_on_return(rewards, gamma, 1, longest)
         low, high = max(low, implied[0]), min(high, implied[1])
-    advice = "" if np.isfinite([low, high]).all() else " For both ends, give finite return_bounds."
-    return (low, high), [
-        f"Guaranteed bounds assume that any episode's return lies in [{low:.6g}, {high:.6g}].{advice}"
-    ]
+    limit = f", as it does in up to {longest:,} steps" if rewards and not returns and longest < np.inf else ""
+    advice = (
+        "" if np.isfinite([low, high]).all() else " The log shows no time limit: give finite return_bounds."
+    )
+    note = (
+        f"Guaranteed bounds assume that any episode's return lies in [{low:.6g}, {high:.6g}]{limit}.{advice}"
+    )
+    return (low, high), [note]

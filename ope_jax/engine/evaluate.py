@@ -128,6 +128,8 @@ def _names(names: Sequence[str] | None, log: ScoredLog) -> list[str]:
     names = [names] if isinstance(names, str) else [str(name) for name in names]
     if len(names) != log.count:
         raise InputError(f"There are {len(names)} names for {log.count} candidates.")
+    if not all(name.strip() for name in names):
+        raise InputError("A candidate's name is empty.")
     if len(set(names)) < len(names):
         raise InputError(
             f"The name {next(n for n in names if names.count(n) > 1)!r} is given to two candidates."

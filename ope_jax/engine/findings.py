@@ -17,7 +17,7 @@ from ope_jax.estimators.plan import Plan
 from ope_jax.estimators.probes import MODEL_GAP
 from ope_jax.inference import diagnostics
 from ope_jax.inference.estimates import Estimates, Reduced, conclude, measure
-from ope_jax.inference.evidence import Evidence, Probe, Sample
+from ope_jax.inference.evidence import Evidence, Probe, Sample, join_samples
 
 
 def gather_evidence(
@@ -38,9 +38,7 @@ def gather_evidence(
     notes, findings = assumptions.end_findings(survey, float(log.gamma), continuing)
     findings += [*log.scorer.findings, *assumptions.return_findings(tally.returns, continuing)]
     findings += _probe_findings(plan, probes, reduced)
-    sample = (
-        Sample(*(np.concatenate(x, -1) for x in zip(*tally.samples, strict=True))) if tally.samples else None
-    )
+    sample = join_samples(tally.samples) if tally.samples else None
     estimates = conclude(plan, reduced, log.gamma, confidence)
     whole = tuple(each for each in chosen if each.whole)
     if whole:

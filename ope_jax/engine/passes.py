@@ -17,6 +17,7 @@ from ope_jax.engine.scored import ScoredLog
 from ope_jax.engine.tally import Tallier, Tally
 from ope_jax.estimators.plan import Plan, scaled_value_of
 from ope_jax.inference.estimates import Reduced
+from ope_jax.inference.evidence import join_samples
 
 
 def reduce_log(
@@ -47,7 +48,10 @@ def reduce_log(
     for done, spread in finished:
         tallier.add(done, spread)
     assert tallier.total is not None
-    tally = log.merge_hosts(tallier.total, Tally.merge)
+    samples = tallier.total.samples
+    tally = log.merge_hosts(
+        tallier.total._replace(samples=(join_samples(samples),) if samples else ()), Tally.merge
+    )
     if tallier.by_cluster is not None:
         tally = tallier.with_clusters(tally, log.merge_hosts(tallier.by_cluster, np.add))
     uncovered = None if tally.uncovered is None else tally.uncovered / episode_count(totals)

@@ -16,6 +16,7 @@ SAMPLE_STEPS = 2**21  # models for a streamed log are fitted on a random sample 
 SAMPLE_BYTES = 2**28
 
 
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Survey:
     episodes: int = 0

@@ -103,10 +103,11 @@ class Tallier:
     def _sample(self, done: Done, log_weight: np.ndarray, returns: np.ndarray, weights: np.ndarray) -> Sample:
         tile = done.job.tile
         share = SAMPLE_CELLS / (len(self.headlines) * self.survey.episodes)
+        sample = Sample(log_weight, returns, weights, tile.steps.units[tile.episodes])
         if share >= 1:
-            return Sample(log_weight, returns, weights)
+            return sample
         kept = in_sample(tile.steps.places[tile.episodes], share, self.seed)
-        return Sample(log_weight[:, kept], returns[kept], weights[kept])
+        return Sample(*(x[..., kept] for x in sample))
 
     def _check_returns(self, done: Done, returns: np.ndarray) -> None:
         assert self.return_bounds is not None

@@ -59,7 +59,7 @@ def guaranteed(
     """[2, K] lower and upper bounds by each of METHODS, from `histograms`."""
     risk = (1 - confidence) / 2
     used = counts.any((0, 1))
-    flat, grid = counts[..., used].reshape(-1, used.sum()), GRID[used]
+    flat, grid = np.concatenate(counts[..., used]), GRID[used]
     result = {}
     for name, method in zip(METHODS, (_betting, _bernstein, _hoeffding), strict=True):
         above, below = np.maximum(method(flat, grid, episodes, risk), 0).reshape(2, -1) * _unit(limits)

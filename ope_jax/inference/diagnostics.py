@@ -15,9 +15,11 @@ from ope_jax.estimators.probes import EXCESS_RATIO, MODEL_GAP
 from ope_jax.inference.estimates import Estimates, Reduced, effective_size
 from ope_jax.inference.evidence import Probe, Sample
 from ope_jax.inference.intervals import interval
-from ope_jax.inference.verdicts import RELIABLE_DF, UNCOVERED_UNSUPPORTED, WEIGHT_SIGMAS, WEIGHT_SLACK
+from ope_jax.inference.verdicts import RELIABLE_DF, UNCOVERED_UNSUPPORTED, WEIGHT_SLACK
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
+COVERAGE_SIGMAS = 4.0  # a false alarm here condemns a sound candidate, and there may be hundreds
+MODEL_SIGMAS = 3.0
 
 
 def weight_diagnostics(reduced: Reduced, sample: Sample, episodes: int, longest: int) -> dict[str, Any]:
@@ -38,9 +40,9 @@ def weight_diagnostics(reduced: Reduced, sample: Sample, episodes: int, longest:
     return found if reduced.uncovered is None else {**found, "uncovered": reduced.uncovered}
 
 
-def _side(probe: Probe, slack: float | np.ndarray) -> np.ndarray:
+def _side(probe: Probe, slack: float | np.ndarray, sigmas: float) -> np.ndarray:
     """[K] -1 or 1 where the probe is clearly below or above 0, else 0."""
-    lower, upper = interval(probe.value, probe.stderr, probe.df, probe.skew, WEIGHT_SIGMAS)
+    lower, upper = interval(probe.value, probe.stderr, probe.df, probe.skew, sigmas)
     return (lower > slack).astype(int) - (upper < -slack)
 
 
@@ -49,7 +51,7 @@ def coverage_findings(probes: dict[str, Probe], reduced: Reduced) -> list[Findin
     findings = []
     excess, uncovered = probes[EXCESS_RATIO.name], reduced.uncovered
     infinite = is_infinite(reduced.totals[LAST.name].shift[:, 0])
-    for k, side in enumerate(_side(excess, WEIGHT_SLACK)):
+    for k, side in enumerate(_side(excess, WEIGHT_SLACK, COVERAGE_SIGMAS) * (reduced.units >= RELIABLE_DF)):
         if uncovered is not None and uncovered[k] > UNCOVERED_UNSUPPORTED:
             reason = "The model has no data on those actions either."
             findings.append(Finding(reason, Verdict.UNRELIABLE, "dm", k))
@@ -82,7 +84,7 @@ def model_findings(probes: dict[str, Probe]) -> list[Finding]:
             "dm",
             int(k),
         )
-        for k in np.flatnonzero((_side(gap, slack) != 0) & (gap.df >= RELIABLE_DF))
+        for k in np.flatnonzero((_side(gap, slack, MODEL_SIGMAS) != 0) & (gap.df >= RELIABLE_DF))
     ]
 
 

@@ -1,5 +1,6 @@
 """Everything that was learnt from a log: what a report is written from."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +18,11 @@ class Sample(NamedTuple):
     log_weights: np.ndarray  # [K, n] last weights, row weights included
     returns: np.ndarray  # [n]
     row_weights: np.ndarray  # [n]
+    units: np.ndarray  # [n] the cluster of each episode, or its own number
+
+
+def join_samples(parts: Iterable[Sample]) -> Sample:
+    return Sample(*(np.concatenate(x, -1) for x in zip(*parts, strict=True)))
 
 
 class Probe(NamedTuple):

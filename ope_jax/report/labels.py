@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from os.path import commonprefix
 from unicodedata import east_asian_width
 
-from ope_jax.report.text import _printable
+from ope_jax.report.text import printable
 
 ROOM = 32  # ordinary letters, in a plot
 CONTEXT = 4  # letters kept of what all names share
@@ -20,7 +20,7 @@ def shortened(name: str, room: int) -> str:
 
 def labels(names: Sequence[str]) -> list[str]:
     """Short, and still distinct. A sweep's long names first lose the start and end that they all share."""
-    names = [_printable(name) for name in names]
+    names = [printable(name) for name in names]
     if len(names) > 1 and max(map(len, names)) > ROOM:
         for _ in ("start", "end"):
             cut = len(commonprefix(names)) - CONTEXT  # noqa: RUF071 (these are names, not paths)

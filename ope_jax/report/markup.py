@@ -3,7 +3,7 @@
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from ope_jax.report.text import _printable, numbers
+from ope_jax.report.text import printable, numbers
 
 Child = Element | str | None
 
@@ -16,9 +16,9 @@ def tag(name: str, *children: Child, **attributes: str) -> Element:
         if isinstance(child, Element):
             element.append(child)
         elif child and len(element):
-            element[-1].tail = (element[-1].tail or "") + _printable(child)
+            element[-1].tail = (element[-1].tail or "") + printable(child)
         elif child:
-            element.text = (element.text or "") + _printable(child)
+            element.text = (element.text or "") + printable(child)
     return element
 
 

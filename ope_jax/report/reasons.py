@@ -10,7 +10,7 @@ from ope_jax.inference import planning, verdicts
 from ope_jax.inference.diagnostics import concerns
 from ope_jax.inference.evidence import Evidence
 
-NEARER = "log more episodes, or log with a policy nearer to it"
+NEARER = " Log more episodes, or log with a policy nearer to it."
 
 
 def reasons(evidence: Evidence, k: int, name: str) -> list[str]:
@@ -24,7 +24,9 @@ def reasons(evidence: Evidence, k: int, name: str) -> list[str]:
     if evidence.estimates.verdict[name][k] != Verdict.RELIABLE:
         found += _from_numbers(evidence, k, estimator)
     found += _range_reasons(evidence, k, name)
-    return list(dict.fromkeys(reason for _, reason in sorted(found, key=lambda pair: -pair[0])))
+    ordered = list(dict.fromkeys(reason for _, reason in sorted(found, key=lambda pair: -pair[0])))
+    advised = [i for i, reason in enumerate(ordered) if reason.endswith(NEARER)]
+    return [reason.removesuffix(NEARER) if i in advised[1:] else reason for i, reason in enumerate(ordered)]
 
 
 def more_episodes(evidence: Evidence, k: int) -> int | None:
@@ -84,11 +86,12 @@ def _weight_reasons(evidence: Evidence, k: int, estimator: Estimator) -> list[tu
         probe = evidence.probes[check.name]
         if np.isfinite(probe.value[k]) and not verdicts.weights_balance(probe.value[k], probe.stderr[k]):
             which = "weights" if check is MEAN_WEIGHT else "marginal weights"
-            cause = f"the log lacks the episodes typical of it. To judge it, {NEARER}"
-            cause = (
-                cause if probe.value[k] < 1 else "check the propensities and the candidate's probabilities"
+            low, high = (
+                f"the log lacks the episodes typical of it.{NEARER}",
+                "check the probabilities on both sides.",
             )
-            found.append((Verdict.UNRELIABLE, f"Its {which} average {probe.value[k]:.3g}, not 1: {cause}."))
+            cause = low if probe.value[k] < 1 else high
+            found.append((Verdict.UNRELIABLE, f"Its {which} average {probe.value[k]:.3g}, not 1: {cause}"))
     return found
 
 
@@ -128,7 +131,7 @@ def _spread_reasons(evidence: Evidence, k: int, name: str) -> list[tuple[Verdict
     if df >= verdicts.RELIABLE_DF:
         return []
     reason = (
-        f"Its interval rests on only about {df:.0f} of the episodes ({verdicts.RELIABLE_DF:.0f} are needed): "
-        f"a few large weights or rewards dominate. For a firmer one, {NEARER}."
+        f"Its interval rests on only about {max(df // 1, 1):.0f} of the episodes ({verdicts.RELIABLE_DF:.0f} are needed): "
+        f"a few large weights or rewards dominate.{NEARER}"
     )
     return [(Verdict.CAUTION if df >= verdicts.CAUTION_DF else Verdict.UNRELIABLE, reason)]

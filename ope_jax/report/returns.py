@@ -10,7 +10,7 @@ from ope_jax.core.verdict import Verdict
 from ope_jax.inference.distribution import ReturnDistribution, return_distribution
 from ope_jax.inference.evidence import Evidence
 from ope_jax.report.summary import plain
-from ope_jax.report.text import _printable, numbers
+from ope_jax.report.text import printable, numbers
 
 TAIL = 0.1
 
@@ -24,7 +24,7 @@ class Returns(ReturnDistribution):
 
     def __repr__(self) -> str:
         columns = [
-            ["candidate", *map(_printable, self.names)],
+            ["candidate", *map(printable, self.names)],
             ["median", *_cells(self.quantile(0.5), *self.quantile_interval(0.5))],
             [f"mean of the worst {TAIL:.0%}", *_cells(self.cvar(TAIL), *self.cvar_interval(TAIL))],
             ["verdict", *(str(Verdict(code)) for code in self.verdict)],
@@ -67,10 +67,12 @@ def distribution(evidence: Evidence, rows: Sequence[int]) -> Returns:
             f"The distribution is from a random {len(sample.returns):,} of the {evidence.episodes:,} episodes. "
             "Evaluate fewer candidates at once to use more."
         )
-    if evidence.units < evidence.episodes:  # a band for independent episodes would be too narrow
-        verdict = np.maximum(verdict, Verdict.UNRELIABLE)
-        notes.append("The episodes are clustered, so the distribution has no band and is called unreliable.")
+    clusters = sample.units if evidence.units < evidence.episodes else None
     found = return_distribution(
-        sample.log_weights[rows], sample.returns, confidence=evidence.confidence, verdict=verdict[rows]
+        sample.log_weights[rows],
+        sample.returns,
+        confidence=evidence.confidence,
+        verdict=verdict[rows],
+        clusters=clusters,
     )
     return Returns(**vars(found), names=[evidence.names[k] for k in rows], notes=notes)

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element
 
 from ope_jax.report.markup import Child, badge, estimate, tag
 from ope_jax.report.ranking import ranked
-from ope_jax.report.text import _estimator, ends
+from ope_jax.report.text import estimator_label, ends
 
 VISIBLE = 30  # rows before the fold
 DETAILED = 50  # rows that open; the rest have their headline and reasons
@@ -83,7 +83,7 @@ def _candidate(c: Entry, marks: list[str], compared: bool, detailed: bool) -> El
         *([tag("td.n", *estimate(c["gain"], signed=True))] if compared else []),
         *([tag("td.n", _ends(c["guaranteed"]))] if "guaranteed" in c else []),
         tag("td.n", "-" if c["ess"] is None else f"{c['ess']:,.{int(c['ess'] < 10)}f}"),
-        tag("td", _estimator(c)),
+        tag("td", estimator_label(c)),
     ]
     more = [f"It would take at least {c['more_episodes']:,} more episodes."] if c["more_episodes"] else []
     why, across = " ".join([*c["reasons"], *more]), str(len(cells))

@@ -40,10 +40,10 @@ def render(summary: dict[str, Any], truth: Sequence[float] | None = None) -> str
         _explanations(summary["candidates"]),
         [line for note in summary["notes"] for line in _wrapped(f"Note: {note}", "  ")],
     ]
-    return "\n\n".join("\n".join(map(_printable, lines)) for lines in sections if lines)
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Names come from files: control characters in them must not drive the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
@@ -67,7 +67,7 @@ def _table(summary: dict[str, Any], truth: Sequence[float] | None) -> list[str]:
     ]
     values, intervals = zip(*map(numbers, entries), strict=True)
     columns = {
-        "candidate": [_printable(entry["name"]) for entry in entries],
+        "candidate": [printable(entry["name"]) for entry in entries],
         "value": values,
         f"{100 * summary['confidence']:g}% interval": intervals,
         "true value": []
@@ -76,7 +76,7 @@ def _table(summary: dict[str, Any], truth: Sequence[float] | None) -> list[str]:
         "guaranteed": [ends(c["guaranteed"]) for c in candidates if "guaranteed" in c],
         "verdict": [entry["verdict"] for entry in entries],
         "ESS": ["-" if c["ess"] is None else f"{c['ess']:,.{int(c['ess'] < 10)}f}" for c in candidates],
-        "by": [_estimator(c) for c in candidates],
+        "by": [estimator_label(c) for c in candidates],
     }
     aligned = []
     for title, cells in columns.items():
@@ -88,7 +88,7 @@ def _table(summary: dict[str, Any], truth: Sequence[float] | None) -> list[str]:
     return ["", *("  ".join(row).rstrip() for row in zip(*aligned, strict=True))]
 
 
-def _estimator(candidate: dict[str, Any]) -> str:
+def estimator_label(candidate: dict[str, Any]) -> str:
     used = candidate["estimates"][candidate["estimator"]].get("used")
     return f"{candidate['estimator']} ({'+'.join(used)})" if used else candidate["estimator"]
 

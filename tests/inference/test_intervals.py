@@ -10,6 +10,7 @@ from scipy import stats
 
 import ope_jax as ope
 from ope_jax.core.arrays import hash_ids
+from ope_jax.core.steps import pack
 from ope_jax.engine import resample
 from ope_jax.inference import bounds
 from ope_jax.inference.bootstrap import bootstrap_intervals, poisson_counts
@@ -158,3 +159,12 @@ def test_one_episode_has_no_interval():
 def test_confidence_outside_the_unit_interval_is_refused(confidence):
     with pytest.raises(ope.InputError, match="confidence is"):
         first(*bandit(0, 5), confidence=confidence)
+
+
+def test_bounds_do_not_assume_a_time_limit_that_the_log_does_not_show():
+    episodes, scores = from_ratios([[1], [1, 1], [1, 1, 1]], [[1], [1, 0], [1, 1, 1]])
+    log = ope.Log(pack(episodes), ope.Scores(np.zeros((1, 6))))
+    assert first(episodes, scores, reward_bounds=(0, 1))["guaranteed"]["upper"] == 3  # the padded horizon
+    assert first(log, gamma=0.9, reward_bounds=(0, 1))["guaranteed"]["upper"] == pytest.approx(10)
+    assert first(log, reward_bounds=(0, 1))["guaranteed"]["upper"] is None
+    assert first(log, reward_bounds=(-1, 1))["guaranteed"]["lower"] is None

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import ope_jax as ope
+from ope_jax.inference.distribution import return_distribution
 from tests.report.samples import evaluate, report
 
 
@@ -37,10 +38,13 @@ def test_no_overlap_gets_no_numbers():
     assert str(found).splitlines()[2].split()[2:5] == ["-", "-", "no_overlap"]
 
 
-def test_clustered_episodes_get_no_band_meant_for_independent_ones():
-    found = evaluate([0.1], changes={"clusters": np.arange(800) // 4}, q=None).distribution()
-    assert found.margin.tolist() == [1]
-    assert "clustered" in str(found)
+def test_clustered_episodes_get_a_band_that_rests_on_the_clusters():
+    ids = np.arange(800) // 4
+    clustered = evaluate([0.1], changes={"clusters": ids}, q=None)
+    sample = clustered.evidence.sample
+    expected = return_distribution(sample.log_weights, sample.returns, clusters=sample.units).margin
+    assert sorted(sample.units) == ids.tolist()
+    assert clustered.distribution().margin == expected != evaluate([0.1], q=None).distribution().margin
 
 
 def test_a_share_of_the_log_is_said_to_be_one(monkeypatch):
