@@ -10,8 +10,10 @@ from ope_jax.core.arrays import log
 from ope_jax.core.candidates import Scores, Tabular, map_logged
 from ope_jax.core.scoring import chosen_probs
 from ope_jax.core.steps import pack
+from ope_jax.engine.scorer import ModelOptions, fit_scorer
 from ope_jax.models.tabular import fit_tabular
 from ope_jax.worlds import catalog
+from ope_jax.worlds.linear import LinearWorld, linear_policies, linear_world
 from ope_jax.worlds.tabular import TabularWorld
 
 LONG, MIDDLE, CLOSE, WRONG = "50+ steps, distant", "shorter, distant", "good overlap", "wrong model"
@@ -101,7 +103,7 @@ def _structured(rng, horizon):
 
 
 def drawn_settings(seed):
-    """Random worlds and policies. The rule of `auto` was tuned on seeds below 100."""
+    """Random worlds and policies. The rule of `auto` was tuned on seeds below 200."""
     rng = np.random.default_rng(seed)
     yield from (_random(LONG, rng, horizon, 1) for horizon in (50, 50, 100, 100, 200, 200))
     yield from (_random(MIDDLE, rng, horizon, 1) for horizon in (5, 10, 20))
@@ -131,3 +133,33 @@ def named_settings():
         greedy = np.eye(expert.shape[1])[world.q_values(expert[None], 1)[0, 0].argmax(-1)]
         yield Setting(CLOSE, "ICU-Sepsis, the expert", world, behavior, expert, 5000)
         yield Setting(MIDDLE, "ICU-Sepsis, half greedy", world, behavior, (expert + greedy) / 2, 5000)
+
+
+@dataclass(frozen=True)
+class ContinuousSetting:
+    """Continuous states and actions: Q and the ratios are networks, fitted as `evaluate` fits them."""
+
+    group: str
+    name: str
+    world: LinearWorld
+    strengths: tuple[float, float]  # of the logging policy's steering, and the candidate's
+    count: int
+    gamma: float = 0.99
+    std: float = 0.5
+
+    def truth(self):
+        return self.world.values(self.world.gains(self.strengths[1:]), self.std, self.gamma)
+
+    def draw(self, seed):
+        logging, gain = self.world.gains(self.strengths)
+        steps = pack(self.world.sample(logging, self.std, self.count, seed))
+        candidate = linear_policies(gain[None], self.std)
+        scorer = fit_scorer(steps, candidate, ModelOptions(self.gamma, seed=seed))
+        steps, scores = scorer(steps, candidate)
+        return *padded(steps, scores), scorer.findings
+
+
+def continuous_settings(seed):
+    world = linear_world(seed, horizon=50)
+    yield ContinuousSetting("networks, 50 steps, distant", "linear control", world, (0.2, 0.7), 500)
+    yield ContinuousSetting("networks, good overlap", "linear control", world, (0.4, 0.45), 500)

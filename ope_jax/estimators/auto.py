@@ -46,4 +46,4 @@ def _choose(values: Array, covariance: Array) -> Array:
     return only(xp.where(usable & (affordable | poor_q | (first > 0)), _AT_WDR, otherwise), values)
 
 
-AUTO = Estimator("auto", blend=Blend(_RUNGS, _choose), needs=("behavior_logp", "q", "log_marginal"))
+AUTO = Estimator("auto", blend=Blend(_RUNGS, _choose), needs=MDR.needs)

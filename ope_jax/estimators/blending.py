@@ -5,7 +5,6 @@ but tell how far the standard error of a rung that uses those weights can be bel
 """
 
 from ope_jax.core.arrays import Array, divide, namespace
-from ope_jax.estimators.estimator import Estimator
 
 COLLAPSE = 8.0  # the effective sample size at which a standard error is taken to be half the true one
 MIN_SIZE = 1e-3
@@ -32,9 +31,3 @@ def gap_variances(covariance: Array) -> Array:
 def only(index: Array, like: Array) -> Array:
     """Shares that give everything to one rung."""
     return (namespace(like).arange(len(like)) == index).astype(like.dtype)
-
-
-def describe(estimator: Estimator, shares: Array) -> str:
-    """What a blend used for one candidate, such as "wdr" or "60% wdr_2, 40% wdr"."""
-    used = [(rung.name, share) for rung, share in zip(estimator.rungs, shares, strict=True) if share >= 0.005]
-    return used[0][0] if len(used) == 1 else ", ".join(f"{share:.0%} {name}" for name, share in used)

@@ -32,9 +32,8 @@ def _log_weight(memory: int, view: View) -> Array:
         log = _delayed(log, memory) + recent
     last = xp.take_along_axis(log, xp.maximum(block.rows.lengths - 1, 0)[:, None], 1)
     log = xp.where(block.real, log, last)
-    if block.rows.behavior_logp is not None:  # a fitted ratio cannot make up for an impossible step
-        whole = view.log_weight[:, -1:]
-        log = xp.where(is_infinite(whole) | xp.isnan(whole), whole, log)
+    whole = view.log_weight[:, -1:]  # a fitted ratio cannot make up for an impossible step
+    log = xp.where(is_infinite(whole) | xp.isnan(whole), whole, log)
     if block.rows.censored is None:
         return log + block.log_row_weights[:, None]
     return log + prefix_sum(block.log_ratio_of_log())[:, : block.width]
@@ -51,7 +50,7 @@ def windowed(name: str, memory: int) -> Estimator:
     """`mdr` at memory 0, and `wdr` once the memory spans the episode."""
     weights, check = marginal_weights(memory)
     parts = MODEL, Part(weights, RESIDUAL, normalised=True)
-    return Estimator(name, parts, needs=("q", "log_marginal"), check=check)
+    return Estimator(name, parts, needs=("behavior_logp", "q", "log_marginal"), check=check)
 
 
 MDR = windowed("mdr", 0)  # dm + sum_t gamma^t sum(m_t delta_t) / sum(m_t)
@@ -60,7 +59,7 @@ MDR = windowed("mdr", 0)  # dm + sum_t gamma^t sum(m_t delta_t) / sum(m_t)
 MIS = Estimator(
     "mis",
     (Part(MDR.parts[1].weights, REWARD, normalised=True),),
-    needs=("log_marginal",),
+    needs=("behavior_logp", "log_marginal"),
     check=MDR.check,
     best=Verdict.CAUTION,
 )

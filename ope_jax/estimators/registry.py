@@ -18,7 +18,7 @@ ESTIMATORS = {
 }
 
 # A report leads with the first of these that it has.
-HEADLINES = ("wdr", "wpdis", "dm")
+HEADLINES = ("auto", "wdr", "wpdis", "dm")
 
 _SOURCES = {
     "behavior_logp": "the logged propensities (Episodes.behavior_logp)",

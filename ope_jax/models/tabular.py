@@ -170,7 +170,9 @@ def fit_tabular(
     layers = map(moves.take, _by_step(steps.step, horizon)) if stepwise and not continuing else [moves]
     sizes = (len(states) + 1, probs.shape[-1], folds)
     start = Table(moves.take(steps.starts), *sizes).visits.mT
-    planner = Planner([Table(layer, *sizes) for layer in layers], start, horizon, float(gamma))
+    planner = Planner(
+        [Table(layer, *sizes) for layer in layers], start, horizon, float(gamma), 1 / len(state)
+    )
     behavior = count_behavior(steps, probs.shape[-1], seed) if steps.behavior_logp is None else None
     model = TabularModel(probs, states, planner, limit, continuing, marginal, markov, behavior, seed)
     noticed = ((TOO_SMALL, not enough), (HIDDEN_STATE, not markov), (DRIFTING, stepwise and continuing))

@@ -7,6 +7,7 @@ from ope_jax.models.tabular_counts import ENDED, UNCLEAR, Moves
 from ope_jax.models.tabular_sparse import compact
 
 ALARM = 3.7  # in standard normal units; up to 40 tests are made on each log
+FALSE_ALARMS = 2e-3  # a bound, which is loose by a factor of about ten
 PHASES = 3
 LAGS = (1, 2, 3, 4)  # past actions tested one by one, with the first of the episode
 
@@ -24,13 +25,30 @@ def depends_on_past(moves: Moves, step: np.ndarray, stepwise: bool) -> bool:
         return False
     pair = _cross(moves.state, moves.action)
     cell = _cross(pair, step) if stepwise else pair
-    was_lucky = _centred(moves.reward, moves.weight, cell)[later - 1] > 0
+    lucky = _centred(moves.reward, moves.weight, cell) > 0
     actions = [moves.action[later - np.minimum(lag, step[later])] for lag in (*LAGS, len(step))]
     marks = np.cumsum(hash_ids(moves.action, 0), dtype=np.int64)
     first = later - step[later]
     habit = (marks[later - 1] - np.where(first > 0, marks[first - 1], 0)) / step[later]  # of all past actions
-    contexts = [*actions, _phases(habit), pair[later - 1], was_lucky]
+    contexts = [*actions, _phases(habit), pair[later - 1], lucky[later - 1]]
+    # Weighted rows may have been picked by their rewards, which plain counts would mistake for memory.
+    if np.ptp(moves.weight) == 0 and _stands_out(lucky[later], cell[later], _cross(cell[later], actions[0])):
+        return True
     return _explains(contexts, cell[later], _residuals(moves.take(later), cell[later]))
+
+
+def _stands_out(event: np.ndarray, cell: np.ndarray, group: np.ndarray) -> bool:
+    """Whether any one group has far more or fewer of `event` than its cell, by Chernoff's bound.
+
+    A handful of steps can suffice, where `_agreement` needs a dozen or more.
+    """
+    size, usual = np.bincount(group), np.zeros(group.max() + 1)
+    usual[group] = divide(np.bincount(cell, event), np.bincount(cell))[cell]
+    rate = np.bincount(group, event) / size
+    surprise = sum(
+        p * np.log(np.where(p > 0, divide(p, q), 1)) for p, q in ((rate, usual), (1 - rate, 1 - usual))
+    )
+    return bool(np.max(size * surprise) > np.log(len(size) / FALSE_ALARMS))
 
 
 def _phases(values: np.ndarray) -> np.ndarray:

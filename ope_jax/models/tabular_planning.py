@@ -10,7 +10,7 @@ from ope_jax.models.tabular_counts import Choices, Table
 
 TOLERANCE = 1e-7
 MAX_SWEEPS = 20_000
-DAMPING = 0.8  # below 1, so that a periodic chain settles too
+DAMPING = 0.9  # below 1, so that a periodic chain settles too
 
 Values = tuple[np.ndarray, np.ndarray]  # Q with its fallbacks [F, P + S, K], and V [F, S, K]
 
@@ -21,6 +21,7 @@ class Planner:
     start: np.ndarray  # [F, S, 1]
     horizon: int
     gamma: float
+    resolution: float  # the least chance of a state that the log can vouch for
 
     def table(self, step: int) -> Table:
         return self.tables[min(step, len(self.tables) - 1)]
@@ -70,7 +71,9 @@ class Planner:
         occupancy = np.repeat(self.start, probs.shape[-1], -1)
         for table, choices in self._choices(probs, range(self.horizon)):
             own, logged = occupancy[..., :-1], occupancy[..., -1:]
-            ratio = np.where(logged > 0, log(divide(own, logged)), 0)
+            # The counts may all but rule out a state that a held-out episode then visits.
+            ratio = np.minimum(divide(own, logged), np.maximum(own / self.resolution, 1))
+            ratio = np.where(logged > 0, log(ratio), 0)
             yield ratio, np.stack([own.sum((0, 1)), (own * choices.unseen[..., :-1]).sum((0, 1))])
             occupancy = table.advance(occupancy, choices)
 

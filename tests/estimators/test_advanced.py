@@ -14,7 +14,6 @@ from ope_jax.core.block import Block
 from ope_jax.engine.estimate import estimate_plan, plan_for, rows_of
 from ope_jax.engine.kernel import reduce_candidate
 from ope_jax.estimators import magic, pareto, weight_control
-from ope_jax.estimators.blending import describe
 from ope_jax.estimators.plan import rung_values
 from ope_jax.estimators.registry import ESTIMATORS
 from ope_jax.worlds import catalog
@@ -221,7 +220,29 @@ def test_auto_goes_back_to_wdr_when_the_model_is_wrong():
     poor_q = coins(WRONG, corridor(5, 10), 0.5, 0.7, misfit=True).draw(0)[:2]
     right = coins(LONG, corridor(5, 50), 0.5, 0.8).draw(0)[:2]
     used = [
-        describe(ESTIMATORS["auto"], rungs_and_shares("auto", *log, 1.0)[1])
+        ESTIMATORS["auto"].rungs[rungs_and_shares("auto", *log, 1.0)[1].argmax()].name
         for log in (hidden, poor_q, right)
     ]
     assert used == ["wdr", "wdr", "mdr"]
+
+
+@pytest.mark.parametrize("unfinished", [False, True])
+def test_batches_give_what_the_whole_log_gives(unfinished):
+    episodes, scores = log_with_ratios(5, count=120, weighted=True)
+    if unfinished:
+        episodes = replace(episodes, terminated=np.arange(120) % 4 > 0)
+    parts = [
+        (jax.tree.map(lambda x, at=at: x[at], episodes), jax.tree.map(lambda x, at=at: x[:, at], scores))
+        for at in np.split(np.argsort(episodes.lengths), 3)  # so that their horizons differ
+    ]
+    found = ope.evaluate(parts, gamma=0.9, estimators=NAMES).evidence.estimates
+    assert_same(found, in_numpy(episodes, scores), 1e-6)
+
+
+def test_evaluate_leads_with_auto_and_says_what_it_used():
+    setting = coins(LONG, catalog.model_win(60), 0.73, 0.27)
+    episodes = setting.world.sample(setting.behavior, 400, 0)
+    (found,) = ope.evaluate(episodes, ope.Tabular(setting.candidate[None]), gamma=1).to_dict()["candidates"]
+    assert (found["estimator"], found["verdict"]) == ("auto", "reliable")
+    assert found["estimates"]["auto"]["used"] == {"mdr": 1}
+    assert found["lower"] < setting.truth()[0] < found["upper"]

@@ -146,7 +146,7 @@ def test_rewards_that_depend_on_the_step_get_a_table_for_each():
 
 def test_hidden_state_is_found_and_ratios_cover_the_whole_history():
     world = catalog.model_fail()
-    steps = pack(world.sample(catalog.coin_policy(world, 0.88), 200, 0))
+    steps = pack(world.sample(catalog.coin_policy(world, 0.88), 64, 0))
     model = fit_tabular(steps, catalog.coin_policy(world, 0.12)[None], 1)
     assert HIDDEN_STATE in model.findings
     ratios = np.where(steps.actions == 0, 0.12 / 0.88, 0.88 / 0.12).reshape(-1, 2)
@@ -188,6 +188,12 @@ def test_icu_sepsis(data):
     assert model.predict(steps)["v"][0, steps.starts].mean() == pytest.approx(0.7818, abs=0.03)
     assert HIDDEN_STATE not in model.findings
     assert any(f.candidate == 1 and f.verdict == Verdict.UNRELIABLE for f in model.findings)
+
+
+def test_rare_states_get_no_absurd_ratio(data):
+    world, expert, _ = catalog.icu_sepsis(data / "icu_sepsis" / "dynamics.npz")
+    steps = pack(world.sample(0.8 * expert + 0.2 / 25, 3000, 503))  # its counts hold a near-closed loop
+    assert np.exp(fit_tabular(steps, expert[None], 1).predict(steps)["log_marginal"]).max() < 300
 
 
 def test_bad_input_is_named():
