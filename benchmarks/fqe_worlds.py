@@ -39,11 +39,28 @@ def _softened_best(world, behavior, gamma, share):
     return (1 - share) * behavior + share * np.eye(best.shape[1])[best.argmax(1)]
 
 
-def tabular(seed, episodes=2000):
+def tabular(seed, episodes=10_000):
     world = random_mdp(seed, states=20, actions=4, horizon=30, stop=0.02)
     behavior = random_policy(world, seed, 0.5)
     target = _softened_best(world, behavior, 0.98, 0.9)
     return _from_table(world, behavior, target, np.eye(21, dtype=np.float32), episodes, 0.98, seed)
+
+
+def deterministic(seed, episodes=2000):
+    """`tabular`, with candidates that follow a good policy in more and more states, and a poor one elsewhere."""
+    world = random_mdp(seed, states=20, actions=4, horizon=30, stop=0.02)
+    behavior = random_policy(world, seed, 0.5)
+    q = world.q_values(behavior[None], 0.98)[0, 0]
+    switched = np.arange(21) < np.linspace(0, 20, COUNT)[:, None]
+    choices = np.where(switched, q.argmax(1), q.argmin(1))
+    log = world.sample(behavior, episodes, seed)
+    log = replace(log, observations=np.eye(21, dtype=np.float32)[log.observations], final_observations=None)
+    tables = np.eye(4, dtype=np.float32)[choices]
+    return Problem(log, ope.Policies(_look_up, tables), world.values(tables, 0.98), 0.98)
+
+
+def _look_up(table, one_hot):
+    return ope.Greedy(one_hot @ table)
 
 
 def sepsis(seed, path, episodes=10_000):
@@ -52,7 +69,7 @@ def sepsis(seed, path, episodes=10_000):
     return _from_table(world, expert, target, features.astype(np.float32), episodes, 1.0, seed)
 
 
-def continuous(seed, std=0.5, episodes=2000):
+def continuous(seed, std=0.5, episodes=5000):
     world = linear_world(seed, states=4, actions=2, horizon=30)
     gains = world.gains(np.linspace(0, 0.8, COUNT))
     log = world.sample(world.gains([0.3])[0], 0.8, episodes, seed)
@@ -100,7 +117,7 @@ def _play(weights, count, horizon, key):
     )
 
 
-def cartpole(seed, greedy=False, episodes=1000, horizon=200, gamma=0.99):
+def cartpole(seed, greedy=False, episodes=2000, horizon=200, gamma=0.99):
     """Logistic controllers from poor to good; the truth is the mean of 4,000 episodes of each."""
     rng = np.random.default_rng(seed)
     good = np.array([0.3, 1.0, 15.0, 3.0]) * rng.uniform(0.8, 1.2, 4)

@@ -18,11 +18,10 @@ from ope_jax.models.folds import fold_rows, require_folds, thinned
 from ope_jax.models.logged import take_rows
 from ope_jax.models.networks import Network, as_network, forward, initial_params
 from ope_jax.models.returns import relative_weights
-from ope_jax.models.trainer import Batch, History, Task, levelled, train
+from ope_jax.models.trainer import Batch, History, Task, least_rounds, levelled, train
 
 CENTRES = np.array([-0.9, -0.3, 0.3, 0.9], np.float32)  # where the parts of a mixture start
 LEAST_STD = 1e-3  # of the spread of the logged actions
-LEAST_ROUNDS = 24
 TOLERANCE = 1e-3  # nats a step
 PRIOR = 2.0
 
@@ -152,11 +151,12 @@ def fit_network_behavior(steps: Steps, choices: int | None, options: ModelOption
     network = as_network(settings.network)
     params = initial_params(network, cloning.coder.width, 1, cloning.outputs, options.seed)
     label = "Fitting the logging policy" if options.progress else None
-    params, history = train(CLONING, data, steps, params, _settled, settings, options.seed, label)
+    rule = partial(_settled, least_rounds(steps))
+    params, history = train(CLONING, data, steps, params, rule, settings, options.seed, label)
     return NetworkBehavior(network, params, cloning, options.seed, bool(history.settled.all()))
 
 
-def _settled(history: History) -> np.ndarray:
+def _settled(least: int, history: History) -> np.ndarray:
     loss = history.held_out["loss"]
     overfitting = loss[-len(loss) // 3 :].min(0) > loss.min(0)
-    return (len(loss) >= LEAST_ROUNDS) & (levelled(loss, TOLERANCE) | overfitting)
+    return (len(loss) >= least) & (levelled(loss, TOLERANCE) | overfitting)

@@ -6,16 +6,15 @@ from ope_jax.core.verdict import Finding, Verdict
 from ope_jax.models.trainer import History, levelled
 
 SWEEPS = 2.0  # how many times over a reward must have had time to travel back to the start
-LEAST_ROUNDS, LEAST_WARM_ROUNDS = 24, 12
+WARM_ROUNDS = 12
 TOLERANCE = 0.01
 MOST_PENDING = 0.25
 BLOW_UP = 10.0
 
 
-def settled(crossing: np.ndarray, warm: bool, history: History) -> np.ndarray:
-    """[K] whether the value has levelled off, if a reward takes `crossing` [K] rounds to reach the start."""
+def settled(least: np.ndarray | int, history: History) -> np.ndarray:
+    """[K] whether the value has levelled off, after at least `least` rounds."""
     value = history.held_out["value"]
-    least = LEAST_WARM_ROUNDS if warm else np.maximum(SWEEPS * crossing, LEAST_ROUNDS)
     # Among many noisy candidates, some always seem to move at any one moment.
     tolerance = TOLERANCE * _size(history)
     lately = [levelled(value[: len(value) * tenths // 10], tolerance) for tenths in (8, 9, 10)]
@@ -36,7 +35,8 @@ def diverged(history: History) -> np.ndarray:
 def unfinished(history: History, crossing: np.ndarray) -> np.ndarray:
     """[K] whether the value was still moving, or the targets still pull it one way.
 
-    The second catches a value that stands still only because the optimiser does.
+    A reward takes `crossing` [K] rounds to reach the start, so a pull adds up that many times.
+    This catches a value that stands still only because the optimiser does.
     """
     gaps = history.fitted["gap"][-8:]
     with np.errstate(invalid="ignore", over="ignore"):

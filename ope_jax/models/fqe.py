@@ -21,7 +21,7 @@ from ope_jax.models.logged import action_ratios, broken, broken_finding, take_ro
 from ope_jax.models.networks import Network, as_network, forward, initial_params
 from ope_jax.models.retrace import RETRACE, q_of, reach
 from ope_jax.models.returns import Timeline, Units, require_continuable, with_final_steps
-from ope_jax.models.trainer import WINDOW, History, train
+from ope_jax.models.trainer import WINDOW, History, least_rounds, train
 
 
 @dataclass(frozen=True, repr=False)
@@ -101,7 +101,8 @@ def fit_network_q(
     network = start.network if start else as_network(settings.network)
     params = start.params if start else initial_params(network, coder.width, count, basis.size, options.seed)
     crossing = line.span / reach(data["ratio"], line.discounts.mean())
-    rule = partial(convergence.settled, crossing, start is not None)
+    least = np.maximum(convergence.SWEEPS * crossing, least_rounds(steps))
+    rule = partial(convergence.settled, convergence.WARM_ROUNDS if start else least)
     label = "Fitting Q" if options.progress else None
     settings = replace(settings, network=network)
     params, history = train(RETRACE, data, line.steps, params, rule, settings, options.seed, label, usable)

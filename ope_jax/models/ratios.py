@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ope_jax.core.acting import block_size
-from ope_jax.core.arrays import Array, PyTree
+from ope_jax.core.arrays import Array, PyTree, divide
 from ope_jax.core.steps import Steps
 from ope_jax.models.choices import Chooser
 from ope_jax.models.config import ModelOptions, Training
@@ -24,7 +24,7 @@ from ope_jax.models.networks import Network, as_network, initial_params, predict
 from ope_jax.models.returns import last_steps, relative_weights
 from ope_jax.models.trainer import Batch, History, Task, train
 
-TRACE_DECAY = 0.8
+TRACE_DECAY = 0.7
 MOST_LOG = 5.0  # a state this much likelier than in the log is too rare there to be learnt
 MOST_TARGET = 1e3
 ROUNDS = 24
@@ -36,6 +36,9 @@ def _examples(outputs: Array, window: Batch) -> tuple[Batch, Batch]:
     """target_t+1 = rho w_t + c (target_t - w_t), with c = lambda min(1, rho), which cancels errors in w_t."""
     first, weight = window["facts"][..., :1] > 0, window["facts"][1:, :, 1:]
     fitted = jnp.where(first, 1, jnp.exp(jnp.minimum(outputs[..., 0], MOST_LOG)))
+    # rho has mean 1. Its chance departure from that in one log would compound at every step.
+    mass = fitted * window["facts"][..., 1:]
+    ratios = window["ratio"] * divide(mass.sum((0, 1)), (mass * window["ratio"]).sum((0, 1)))
 
     def onward(target: Array, now: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         ratio, fitted, opens = now
@@ -43,7 +46,7 @@ def _examples(outputs: Array, window: Batch) -> tuple[Batch, Batch]:
         later = jnp.where(opens, 1, jnp.minimum(later, MOST_TARGET))
         return later, later
 
-    target = jax.lax.scan(onward, fitted[0], (window["ratio"][:-1], fitted[:-1], first[1:]))[1]
+    target = jax.lax.scan(onward, fitted[0], (ratios[:-1], fitted[:-1], first[1:]))[1]
     examples = {"inputs": window["inputs"][1:], "target": target, "weight": weight}
     return examples, {"loss": _loss(outputs[1:], examples).mean(0)}
 
@@ -55,7 +58,7 @@ def _loss(outputs: Array, example: Batch) -> Array:
     return example["weight"] * (jnp.exp(capped) * (1 + log - capped) - example["target"] * capped)
 
 
-RATIOS = Task(_examples, _loss, prior=2.0)
+RATIOS = Task(_examples, _loss, prior=5.0)
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,10 @@ WINDOW = 32
 BATCHES = (64, 256)  # windows in a round, for small logs and for the rest
 SMALL_LOG = 2048
 ROUND_CELLS = 2**23
-COOLING = 32  # rounds, plus a share of those that went before
+LEAST_ROUNDS, STEPS_A_ROUND = (24, 96), 1500
+COOLING = 48  # rounds, plus a share of those that went before
 NOISE_FLOOR = 1e-3
-ADAM = optax.adam(5e-3, b2=0.99)
+ADAM = optax.adam(3e-3, b2=0.99)
 
 Batch = dict[str, Array]
 
@@ -94,6 +95,11 @@ def train(
                     )
                     bar.total = end * WINDOW
     return [p for p, _ in states], _history(records, done)
+
+
+def least_rounds(steps: Steps) -> int:
+    """A larger log is sampled for longer, or the noise of training would outweigh its own."""
+    return int(np.clip(len(steps.rewards) // STEPS_A_ROUND, *LEAST_ROUNDS))
 
 
 def levelled(trace: np.ndarray, tolerance: Array) -> np.ndarray:

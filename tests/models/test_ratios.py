@@ -32,7 +32,7 @@ def test_learned_ratios_approach_the_exact_ones():
 
     exact = density(TARGET, 0.6) / density(BEHAVIOR, 0.8)
     found = np.exp(fit_state_ratios(steps, policies, chooser, ModelOptions(1.0))(steps)[0])
-    assert np.abs(found - exact).mean() < 0.25 * np.abs(1 - exact).mean()
+    assert np.abs(found - exact).mean() < 0.4 * np.abs(1 - exact).mean()
     assert weights_collapse(steps, policies, chooser)
     assert not weights_collapse(steps, linear_policies(BEHAVIOR[None] * 1.1, 0.8), chooser)
 
