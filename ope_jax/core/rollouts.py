@@ -20,7 +20,7 @@ FIELDS = (*PER_STEP, "done", "terminated", "next_observations")
 MAX_CELLS = 2**30
 # Any sample misses a tail as large as a few of its episodes, so that much may outlast the window unseen.
 UNSEEN_EPISODES = 5
-UNSEEN_SHARES = 0.001, 0.25
+UNSEEN_SHARES = 0.01, 0.25
 
 
 class Cut(NamedTuple):
@@ -150,15 +150,12 @@ def _cut(fields: dict[str, PyTree], window: Window, horizon: int | None, max_epi
     if at_reset.shape not in ((), (envs,)):
         raise InputError(f"starts_at_reset has shape {at_reset.shape}; expected one flag, or {envs}.")
     ends = xp.roll(done | terminal, -oldest, 0)
-    start, env, lengths, left_out = _locate(ends, filled, at_reset != 0, max_episodes)
     limit = min(horizon or steps, steps)
+    _require_room(max_episodes or 0, limit)
+    start, env, lengths, left_out = _locate(ends, filled, at_reset != 0, max_episodes)
     lengths = xp.minimum(lengths, limit)
     width = limit if max_episodes else int(lengths.max())
-    if len(lengths) * width > MAX_CELLS:
-        raise InputError(
-            f"{len(lengths):,} episodes of up to {width:,} steps are more than {MAX_CELLS:,} cells: "
-            "pass a smaller horizon or max_episodes."
-        )
+    _require_room(len(lengths), width)
     last = start + xp.maximum(lengths - 1, 0)
     terminated = (lengths > 0) & terminal[(oldest + last) % steps, env]
     truncated = (lengths > 0) & ~terminated & (ends[last, env] | (lengths == (horizon or -1)))
@@ -183,6 +180,14 @@ def _cut(fields: dict[str, PyTree], window: Window, horizon: int | None, max_epi
     return Cut(episodes, left_out)
 
 
+def _require_room(rows: int, width: int) -> None:
+    if rows * width > MAX_CELLS:
+        raise InputError(
+            f"{rows:,} episodes of up to {width:,} steps are more than {MAX_CELLS:,} cells: "
+            "pass a smaller horizon or max_episodes."
+        )
+
+
 def _locate(ends: Array, filled: Array, at_reset: Array, rows: int | None) -> tuple[Array, ...]:
     """The first step, environment and logged length of the earliest `rows` episodes, and how many more."""
     xp = namespace(ends)
@@ -191,6 +196,8 @@ def _locate(ends: Array, filled: Array, at_reset: Array, rows: int | None) -> tu
     begins = xp.concatenate([xp.broadcast_to(at_reset, (1, envs)), ends[:-1]]) & (step < filled)
     stops = xp.minimum(xp.where(ends, step + 1, steps), filled)
     count = begins.sum()
+    first: Array
+    stop: Array
     if xp is jnp:
         first, stop = jnp.flatnonzero(begins, size=rows), jax.lax.cummin(stops, 0, reverse=True)
     else:

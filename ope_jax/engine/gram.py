@@ -49,7 +49,9 @@ def merge_summaries(plan: Plan, gamma: Array, left: Summary, right: Summary) -> 
 
 
 def _summary(totals: Totals, gram: Array, slopes: Array, spread: Moments) -> Summary:
-    return Summary(totals, gram, jnp.where(spread.second[:, None] > 0, slopes / spread.unit[:, None], 0), spread)
+    return Summary(
+        totals, gram, jnp.where(spread.second[:, None] > 0, slopes / spread.unit[:, None], 0), spread
+    )
 
 
 def _layout(totals: Totals) -> Iterator[tuple[str, Sums, list[str]]]:
@@ -87,7 +89,8 @@ def _rows(plan: Plan, columns: Columns, totals: Totals) -> Array:
 def _recentring(old: Totals, new: Totals) -> Callable[[Array], Array]:
     """The linear map from rows [..., D] made under the totals `old` to those under `new`."""
     own_scale = jnp.exp(old[ROWS.name].shift - new[ROWS.name].shift)
-    pieces, weight_at = [], []  # each cell's multiples of itself, of its column's weight, and of n
+    weight_at: list[int] = []
+    pieces = []  # each cell's multiples of itself, of its column's weight, and of n
     for name, sums, names in _layout(old):
         scale, mean = jnp.exp(sums.shift - new[name].shift), _mean_weight(old, name)
         pieces.append((scale, 0 * scale, scale * mean - own_scale * _mean_weight(new, name)))

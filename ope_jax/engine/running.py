@@ -175,8 +175,9 @@ def _update(state: Running, episodes: Episodes, scores: Scores) -> Running:
 def _count(block: Block, episodes: Episodes, scores: Scores) -> Counts:
     rows, size = block.rows, block.width + 1
     stranded, uncovered = jnp.zeros_like(rows.weights), jnp.zeros(len(scores.logp), rows.gamma.dtype)
+    unfinished: Array = episodes.unfinished
     if rows.censored is not None:  # those that are censored have no weight left
-        stranded = jnp.where(episodes.unfinished, jnp.exp(constant(block.log_logged_weights)), 0)
+        stranded = jnp.where(unfinished, jnp.exp(constant(block.log_logged_weights)), 0)
     if scores.uncovered is not None:
         uncovered = jnp.where(rows.lengths > 0, scores.uncovered, 0) @ block.row_weights
     present = (rows.lengths > 0).astype(int)
@@ -188,7 +189,9 @@ def _count(block: Block, episodes: Episodes, scores: Scores) -> Counts:
 def _merge(left: Running, right: Running) -> Running:
     gram = left.summary.gram
     merge = partial(merge_summaries, left.plan, jnp.asarray(left.gamma, gram.dtype))
-    summary = map_candidates(lambda pair: merge(*pair), (left.summary, right.summary), group_size(gram[0].size))
+    summary = map_candidates(
+        lambda pair: merge(*pair), (left.summary, right.summary), group_size(gram[0].size)
+    )
     return replace(left, summary=summary, counts=jax.tree.map(jnp.add, left.counts, right.counts))
 
 
