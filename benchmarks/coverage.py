@@ -88,7 +88,7 @@ def show_selection(logs):
         [equal_candidates(seed, 3000, gain=0.02) for seed in range(logs // 10)], 0
     )
     print(
-        f"\n50 candidates equal in value to the logging policy: one is called better in {wrong:.1%} of {logs} logs."
+        f"\n50 candidates as good as the logging policy: one is called better in {wrong:.1%} of {logs} logs."
     )
     print(f"The highest estimate is {naive:+.3f} off on average, and {corrected:+.3f} once corrected.")
     print(

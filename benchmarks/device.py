@@ -95,7 +95,7 @@ def time_fqe(count):
     )
     error = np.sqrt(np.mean((report.evidence.estimates.value["dm"] - truth) ** 2)) / np.ptp(truth)
     print(
-        f"\nFQE for {count} candidates on 40,000 steps: {seconds:.1f} s with compilation, error {error:.1%} of their spread."
+        f"\nFQE for {count} candidates on 40,000 steps: {seconds:.1f} s cold, error {error:.1%} of their spread."
     )
 
 

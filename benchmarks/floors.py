@@ -24,10 +24,13 @@ def show(label, seconds, floor_label, floor, cold=""):
     row(label, 1e3 * seconds, floor_label, 1e3 * floor, f"{seconds / floor:.2f}x", cold)
 
 
+def kernel_seconds(*log):
+    on_device = jax.device_put(log)
+    return best(lambda: ope.estimate(*on_device, gamma=GAMMA))[1]
+
+
 def against_kernel(label, episodes, scores, floor_label="`estimate`"):
-    on_device = jax.device_put((episodes, scores))
-    floor = best(lambda: ope.estimate(*on_device, gamma=GAMMA))[1]
-    del on_device
+    floor = kernel_seconds(episodes, scores)
     cold, warm = best(lambda: str(ope.evaluate(episodes, scores, gamma=GAMMA)), 7)
     show(f"`evaluate`, {label}", warm, floor_label, floor, cold)
 
@@ -47,8 +50,7 @@ def sepsis(count=20_000, candidates=16):
 def selection(shape=(1000, 3000, 30)):
     log = make_log(*shape)
     evidence = ope.evaluate(*log, gamma=GAMMA).evidence
-    on_device = jax.device_put(log)
-    floor = best(lambda: ope.estimate(*on_device, gamma=GAMMA))[1]
+    floor = kernel_seconds(*log)
     influence = np.random.default_rng(0).normal(size=(shape[0] + 1, shape[1]))
     seconds = best(lambda: (influence @ influence.T, selection_summary(Selection(evidence))))[1]
     show("selection and its covariance, 1,000 x 3,000 x 30", seconds, "`estimate`", floor)

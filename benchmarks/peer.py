@@ -68,7 +68,7 @@ def main():
         cold, seconds = best(call)
         row(label, COUNT * theirs, seconds, f"{COUNT * theirs / seconds:.0f}x", cold)
     print(
-        f"\nValues differ by at most {gap:.1g}, relative. Resampling raised peak memory by {peak_megabytes() - before:.0f} MB."
+        f"\nValues differ by {gap:.1g}, relative. Resampling raised peak memory by {peak_megabytes() - before:.0f} MB."
     )
 
 

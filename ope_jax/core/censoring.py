@@ -8,6 +8,10 @@ estimates the value of whole episodes, provided the logger stops regardless of w
 
 from ope_jax.core.arrays import Array, divide, namespace, sum_by
 
+# Any sample misses a tail as large as a few of its episodes, so that much may run past the log unseen.
+UNSEEN_EPISODES = 5
+UNSEEN_SHARES = 0.01, 0.25
+
 
 def is_censored(lengths: Array, unfinished: Array, longest: Array) -> Array:
     """[N]. Nothing is known past the longest episode, so that length serves as the time limit."""
@@ -26,3 +30,14 @@ def logging_rate(ends: Array) -> Array:
     xp = namespace(ends)
     logged = xp.cumsum(ends[0, :0:-1])[::-1]
     return xp.where(logged > 0, divide(logged, logged + ends[1, :-1]), 1)
+
+
+def outrunning(ends: Array) -> tuple[Array, Array]:
+    """The share of all episodes that would run past the longest logged one, and its length."""
+    xp = namespace(ends)
+    longest = xp.where(ends[0] > 0, xp.arange(ends.shape[1]), 0).max()
+    return divide(ends[1, longest], xp.prod(logging_rate(ends)) * ends[0].sum()), longest
+
+
+def too_many_unseen(share: Array, episodes: Array) -> Array:
+    return share > namespace(share, episodes).clip(UNSEEN_EPISODES / episodes, *UNSEEN_SHARES)

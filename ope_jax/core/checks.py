@@ -107,3 +107,8 @@ def check_gamma(gamma: float) -> None:
 def check_confidence(confidence: float) -> None:
     if not 0 < confidence < 1:
         raise InputError(f"confidence is {confidence!r}: it lies strictly between 0 and 1, such as 0.95.")
+
+
+def check_count(name: str, count: Any) -> None:
+    if isinstance(count, bool) or not isinstance(count, (int, np.integer)) or count < 1:
+        raise InputError(f"{name} is {count!r}: it sets a shape, so it is a plain whole number, at least 1.")

@@ -13,14 +13,12 @@ import numpy as np
 
 from ope_jax.core import censoring
 from ope_jax.core.arrays import Array, PyTree, namespace
+from ope_jax.core.checks import check_count
 from ope_jax.core.episodes import PER_STEP, Episodes, require_shape
 from ope_jax.core.errors import InputError, suggest
 
 FIELDS = (*PER_STEP, "done", "terminated", "next_observations")
 MAX_CELLS = 2**30
-# Any sample misses a tail as large as a few of its episodes, so that much may outlast the window unseen.
-UNSEEN_EPISODES = 5
-UNSEEN_SHARES = 0.01, 0.25
 
 
 class Cut(NamedTuple):
@@ -115,11 +113,6 @@ def from_buffer(
     known_start = xp.logical_and(xp.asarray(starts_at_reset), xp.logical_not(full))
     window = Window(xp.where(full, index, 0), xp.where(full, steps, index), known_start, step_major=False)
     return _cut(given, window, horizon, max_episodes)
-
-
-def check_count(name: str, count: Any) -> None:
-    if isinstance(count, bool) or not isinstance(count, (int, np.integer)) or count < 1:
-        raise InputError(f"{name} is {count!r}: it sets a shape, so it is a plain whole number, at least 1.")
 
 
 def _checked_shape(fields: dict[str, PyTree], axes: str) -> tuple[int, ...]:
@@ -220,7 +213,7 @@ def _unknown_returns(lengths: Array, unfinished: Array, width: int) -> Array:
     stranded = unfinished & (lengths > 0) & (lengths == lengths.max())
     ends = censoring.count_ends(lengths, unfinished, xp.ones(len(lengths), "float32"), width)
     share = stranded.sum() / censoring.logging_rate(ends).prod() / count
-    too_many = share > xp.clip(UNSEEN_EPISODES / count, *UNSEEN_SHARES)
+    too_many = censoring.too_many_unseen(share, count)
     if xp is np and too_many:
         raise InputError(
             f"About {share:.1%} of episodes outlast the {lengths.max():,} steps seen of the longest, so the "

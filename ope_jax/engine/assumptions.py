@@ -8,7 +8,6 @@ from ope_jax.engine.scored import ScoredLog
 from ope_jax.engine.survey import Survey
 from ope_jax.inference.bounds import bounds_on_return
 
-UNSEEN_SHARE = 0.01  # of the episodes, discounted, that may run on past the end of the log unremarked
 AT_THE_LIMIT = 10  # so many episodes of the greatest length, and none longer, mark a time limit
 
 
@@ -25,8 +24,8 @@ def end_findings(survey: Survey, gamma: float, continuing: bool) -> tuple[list[s
         )
     )
     notes = [f"{survey.unfinished:,} of {survey.episodes:,} episodes are unfinished: {how}."]
-    beyond = survey.ends[1, -1] / np.prod(censoring.logging_rate(survey.ends)) / survey.ends[0].sum()
-    if continuing or beyond * gamma**survey.longest <= UNSEEN_SHARE:
+    beyond, longest = censoring.outrunning(survey.ends)
+    if continuing or not censoring.too_many_unseen(beyond * gamma**longest, survey.episodes):
         return notes, []
     reason = (
         f"About {min(beyond, 1):.0%} of episodes run past step {survey.longest}, where the log stops, so this is "

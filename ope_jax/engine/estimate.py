@@ -12,7 +12,7 @@ from ope_jax.core import censoring
 from ope_jax.core.arrays import Array, constant, divide, namespace, sum_by
 from ope_jax.core.block import Block, Rows
 from ope_jax.core.candidates import Scores
-from ope_jax.core.checks import check_confidence, check_gamma
+from ope_jax.core.checks import check_confidence, check_count, check_gamma
 from ope_jax.core.episodes import Episodes, check_shapes
 from ope_jax.core.errors import InputError
 from ope_jax.core.scoring import check_candidate_shapes
@@ -45,8 +45,8 @@ def estimate(
     """
     plan = plan_for(episodes, scores, gamma, estimators)
     check_confidence(confidence)
-    if block is not None and block < 1:
-        raise InputError(f"block is {block}: it counts candidates, so it is at least 1.")
+    if block is not None:
+        check_count("block", block)
     block = block or _shards(scores.logp) * group_size(int(np.size(episodes.rewards)))
     return _estimate(essentials(episodes), scores, gamma, plan, float(confidence), block)
 
@@ -105,7 +105,18 @@ def estimate_plan(
     if scores.uncovered is not None:
         missed = block.xp.where(rows.lengths > 0, scores.uncovered, 0) @ block.row_weights
         uncovered = divide(missed, block.row_weights.sum())
-    return conclude(plan, Reduced(totals, shares, moments, _units(rows), uncovered), rows.gamma, confidence)
+    reduced = Reduced(
+        totals, shares, moments, _units(rows), uncovered, _is_cut_short(rows, episodes.unfinished)
+    )
+    return conclude(plan, reduced, rows.gamma, confidence)
+
+
+def _is_cut_short(rows: Rows, unfinished: Array) -> Array:
+    if rows.censored is None:
+        return False
+    ends = censoring.count_ends(rows.lengths, unfinished, rows.weights, rows.rewards.shape[1])
+    share, longest = censoring.outrunning(ends)
+    return censoring.too_many_unseen(share * rows.gamma**longest, (rows.lengths > 0).sum())
 
 
 def rows_of(episodes: Episodes, scores: Scores, gamma: Array) -> Rows:

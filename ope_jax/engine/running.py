@@ -12,12 +12,11 @@ import numpy as np
 from ope_jax.core.arrays import Array, constant, divide, sum_by
 from ope_jax.core.block import Block, View
 from ope_jax.core.candidates import Scores, map_logged
-from ope_jax.core.checks import check_confidence, check_gamma
+from ope_jax.core.checks import check_confidence, check_count, check_gamma
 from ope_jax.core.episodes import Episodes
 from ope_jax.core.errors import InputError
 from ope_jax.core.moments import Moments
 from ope_jax.core.reduction import ROWS, Columns, Sums, Totals, episode_count
-from ope_jax.core.rollouts import check_count
 from ope_jax.core.verdict import Verdict
 from ope_jax.core.weights import ZERO
 from ope_jax.engine.estimate import essentials, plan_for, rows_of

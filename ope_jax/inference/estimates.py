@@ -25,6 +25,7 @@ class Reduced(NamedTuple):
     moments: Moments  # [..., quantities]
     units: Array  # independent episodes or clusters
     uncovered: Array | None = None
+    cut_short: Array = False  # many episodes run on past all that is logged
 
 
 @jax.tree_util.register_dataclass
@@ -79,6 +80,7 @@ def conclude(plan: Plan, reduced: Reduced, gamma: Array, confidence: float) -> E
         (True, xp.stack(xp.broadcast_arrays(value[..., 0], *by_weights)[1:], -1)),
         (True, verdicts.spread_verdict(df, verdicts.is_flat(value, stderr, reduced.units), reduced.units)),
         (~finite, Verdict.UNRELIABLE),
+        (reduced.cut_short, Verdict.CAUTION),
     )
     known = finite & (verdict != Verdict.UNSUPPORTED)
     bounded = known & (verdict != Verdict.NO_OVERLAP) & (reduced.units > 1)

@@ -12,7 +12,7 @@ from ope_jax.estimators.probes import LOGGED
 from ope_jax.estimators.registry import ESTIMATORS
 from ope_jax.inference import intervals
 from ope_jax.inference.evidence import Evidence
-from ope_jax.inference.verdicts import RELIABLE_DF
+from ope_jax.inference.verdicts import CAUTION_DF
 
 DRAWS = 4000
 ROUNDING = 1e-5  # of the values: a smaller difference is float32's, not the candidates'
@@ -111,7 +111,7 @@ class Selection:
         if self.evidence.continuing:  # the log's own returns stop at the time limit, so they are no baseline
             return self.usable[:0]
         shown = (self.joint_gains.lower > 0) & (
-            intervals.degrees_of_freedom(self.evidence.gain) >= RELIABLE_DF
+            intervals.degrees_of_freedom(self.evidence.gain) >= CAUTION_DF
         )
         return self._best_first(self.usable[shown[self.usable]])
 

@@ -229,3 +229,4 @@ def test_episodes_that_outrun_the_log_are_remarked():
     episodes = replace(episodes, lengths=np.full(400, 6), terminated=np.zeros(400, bool))
     found = ope.evaluate(episodes, ope.Scores(scores.logp), gamma=1).to_dict()["candidates"][0]
     assert found["verdict"] == "caution" and "100% of episodes run past step 6" in found["reasons"][0]
+    assert (ope.estimate(episodes, scores, gamma=1).verdict["wpdis"] == ope.Verdict.CAUTION).all()

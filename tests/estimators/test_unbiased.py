@@ -30,7 +30,7 @@ def trajectories(state, chance, path=()):
 
 
 def expectations(q, believed=BEHAVIOR, cut=None):
-    """Each estimator's value on the log of all trajectories. `cut[t]`: chance that the logger stops after step t + 1."""
+    """Each estimator's value on the log of all trajectories. `cut`: the logger's chances of stopping early."""
     paths = [(*each, True) for s in range(2) for each in trajectories(s, WORLD.start[s])]
     if cut is not None:
         stopped = [(p * cut[t - 1], path[:t], False) for p, path, _ in paths for t in range(1, len(path))]
