@@ -24,7 +24,7 @@ _HOMES = {
     "logs.read": ["read"],
     "logs.stream": ["stream"],
     "models.config": ["Training"],
-    "models.q": ["QModel", "fit_q"],
+    "engine.scorer_q": ["QModel", "fit_q"],
     "report.report": ["Report"],
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names}

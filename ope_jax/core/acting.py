@@ -1,6 +1,6 @@
 """Running `Policies` on logged steps."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
 
@@ -47,7 +47,9 @@ class Rows(NamedTuple):
         return cls(logged.observations, logged.actions, logged.action_mask, logged.behavior_probs)
 
 
-class Kind(NamedTuple):
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Kind:
     """What a candidate's output says of it."""
 
     choices: int | None  # how many discrete actions it spreads over, if it tells
@@ -152,21 +154,22 @@ def describe(logged: Fields, policies: Policies) -> list[Kind]:
     rows = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((TRIAL_BATCH, *x.shape[lead:]), x.dtype), Rows.of(logged)
     )
-    kinds: list[Kind] = []
-
-    def trace(policies: Policies, rows: Rows) -> None:
-        for policy in distinct_policies(policies):
-            kinds.append(_kind(distribution(policy, rows, None), rows))
-
-    try:
-        jax.eval_shape(trace, policies, rows)
-    except Exception as error:
-        stacked = not isinstance(policies.apply, tuple)
-        who = "every candidate" if stacked else f"candidate {len(kinds)}"
-        hint = f"\n{STACK_HINT}" if stacked and not isinstance(error, InputError) else ""
-        raise InputError(f"Cannot run {who} on a batch of {TRIAL_BATCH} steps: {error}{hint}") from error
+    kinds = jax.eval_shape(_kinds, policies, rows)
     _require_one_space(kinds)
     return kinds * (count // len(kinds))
+
+
+def _kinds(policies: Policies, rows: Rows) -> list[Kind]:
+    kinds: list[Kind] = []
+    try:
+        for policy in distinct_policies(policies):
+            kinds.append(_kind(distribution(policy, rows, None), rows))
+    except Exception as error:
+        stacked = not isinstance(policies.apply, tuple)
+        who = "the candidates" if stacked else f"candidate {len(kinds)}"
+        hint = f"\n{STACK_HINT}" if stacked and not isinstance(error, InputError) else ""
+        raise InputError(f"Cannot run {who} on a batch of {TRIAL_BATCH} steps: {error}{hint}") from error
+    return kinds
 
 
 def _kind(chosen: Any, rows: Rows) -> Kind:

@@ -121,7 +121,11 @@ class Foreign:
         return per_step(floats(logp))
 
     def sample(self, *, seed: Array) -> Array:
-        return self.inner.sample(seed=seed)
+        try:
+            return self.inner.sample(seed=seed)
+        except (AttributeError, TypeError) as error:
+            name = type(self.inner).__name__
+            raise InputError(f"Fitting Q needs {name}.sample(seed=key); or pass q=None. {error}") from error
 
 
 def stacked_logits(logits: Array | Sequence[Array]) -> Array:

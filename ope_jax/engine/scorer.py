@@ -8,18 +8,18 @@ import numpy as np
 
 from ope_jax.core.acting import describe
 from ope_jax.core.candidates import Scores
-from ope_jax.core.checks import is_discrete, require_indices, step_place
+from ope_jax.core.checks import require_indices, step_place
 from ope_jax.core.errors import InputError
 from ope_jax.core.policies import Policies, count_policies
 from ope_jax.core.steps import Steps
 from ope_jax.core.verdict import Finding, Verdict
+from ope_jax.engine.scorer_q import QModel, fit_steps
 from ope_jax.models.choices import Chooser
 from ope_jax.models.config import ModelOptions, Training
 from ope_jax.models.counted_q import CountedQ
 from ope_jax.models.folds import can_fold
 from ope_jax.models.logged import broken, broken_finding, count_choices, log_ratios, with_logged_propensities
 from ope_jax.models.propensities import Propensities, fit_propensities
-from ope_jax.models.q import QModel, fingerprint, fit_steps
 
 __all__ = ["ModelOptions", "Scorer", "count_candidates", "fit_scorer", "needs_fit"]
 
@@ -145,7 +145,7 @@ def _add_propensities(scorer: Scorer, sample: Steps, options: ModelOptions) -> N
             "and behavior other than None."
         )
     choices = scorer.chooser.choices if scorer.chooser else None
-    if scorer.chooser is None and is_discrete(sample.actions):
+    if scorer.chooser is None and (sample.actions % 1 == 0).all():  # discrete, whatever their type
         choices = count_choices(sample)
         require_indices(sample.actions, choices, "actions", step_place(sample))
     scorer.propensities = fitted = fit_propensities(sample, choices, options)
@@ -159,9 +159,7 @@ def _add_q(scorer: Scorer, sample: Steps, candidates: Any, chooser: Chooser, opt
     if isinstance(options.q, QModel):
         model: QModel | None = options.q
         options.q.require_fit_for(len(chooser.kinds), options)
-        if options.q.fingerprint != fingerprint(candidates):
-            if options.continuing or isinstance(options.q.fitted, CountedQ):
-                raise InputError("The given Q was fitted for other candidates. Refit it with ope.fit_q.")
+        if not options.q.is_for(candidates):
             scorer.findings.append(Finding(OTHER_CANDIDATES, Verdict.UNRELIABLE, "dm"))
     else:
         required = options.continuing or isinstance(options.q, Training)

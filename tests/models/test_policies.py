@@ -83,6 +83,20 @@ def test_gradients_under_scan_match_differences_despite_nan_padding_and_masks():
     assert float((gradient * nudge).sum()) == pytest.approx(float(change), rel=0.01)
 
 
+def test_new_parameters_are_not_traced_again():
+    episodes, weights = logged()
+    calls = []
+
+    def counted(weights, seen):
+        calls.append(1)
+        return seen @ weights
+
+    ope.score(episodes, ope.Policies(counted, weights))
+    before = len(calls)
+    ope.score(episodes, ope.Policies(counted, weights + 1))
+    assert len(calls) == before
+
+
 def test_a_network_never_sees_more_than_a_block():
     rng, sizes = np.random.default_rng(0), []
     shape = (701, 7)
@@ -196,7 +210,7 @@ WEIGHTS = np.ones((2, A))
             lambda: ope.Policies(linear, [np.ones((2, 4)), np.ones(4)]),
             "leading axes are 2, 4.*from_checkpoints",
         ),
-        (lambda: ope.Policies(linear, np.ones((2, 5, A))), "Cannot run every candidate"),
+        (lambda: ope.Policies(linear, np.ones((2, 5, A))), "Cannot run the candidates"),
         (lambda: ope.Policies(linear, np.ones((2, 2, A - 1))), "actions is 2 at episode"),
         (lambda: ope.Policies.from_checkpoints(linear, [WEIGHTS, WEIGHTS.T]), r"candidate 1 is \(3, 2\)"),
         (lambda: ope.Policies.from_checkpoints(linear, [{"w": 1}, {"v": 1}]), "'w'.*candidate 1 is missing"),

@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from ope_jax.core.candidates import ActionProbs, Scores, map_logged
-from ope_jax.core.checks import check_gamma, check_steps, require
-from ope_jax.core.episodes import PER_STEP, Episodes, check_shapes
+from ope_jax.core.checks import check_gamma, check_steps
+from ope_jax.core.episodes import PER_STEP, Episodes
 from ope_jax.core.errors import InputError
 from ope_jax.core.log import Log
-from ope_jax.core.scoring import check_candidate_shapes
-from ope_jax.core.steps import Steps, pack
+from ope_jax.core.steps import Steps
 from ope_jax.core.verdict import Finding
+from ope_jax.engine.batches import Source
 from ope_jax.models.choices import Chooser
 from ope_jax.models.config import ModelOptions, Training
 from ope_jax.models.counted_q import CountedQ, fit_counted_q
@@ -48,30 +48,40 @@ class QModel:
         """The "updates" so far, and each candidate's held-out "loss" and "value" then. None for a table."""
         return None if isinstance(self.fitted, CountedQ) else self.fitted.convergence
 
-    def score(self, episodes: Episodes | Log, candidates: Any) -> Scores:
+    def score(self, episodes: Episodes | Log, candidates: Any = None) -> Scores:
         """`ope.score` with q and v filled in, ready for `ope.estimate`."""
         steps, flat, chooser = _checked(episodes, candidates, self.options.seed)
-        self.require_count(len(chooser.kinds))
+        self.require_fit_for(len(chooser.kinds), self.options)
+        self.is_for(flat)
         scores = self.fitted.scores(steps, flat, chooser)
-        horizon = episodes.rewards.shape[1] if isinstance(episodes, Episodes) else steps.lengths.max()
+        episodes = episodes.episodes if isinstance(episodes, Log) else episodes
+        (count, horizon), rows = np.shape(episodes.rewards), np.flatnonzero(episodes.lengths)
 
-        def padded(x: np.ndarray) -> np.ndarray:
-            result = np.zeros((len(x), len(steps.lengths), horizon), x.dtype)
-            result[:, steps.episode, steps.step] = x
-            return result
+        def spread(values: np.ndarray, shape: tuple[int, ...], *index: np.ndarray) -> np.ndarray:
+            padded = np.zeros((len(values), *shape), values.dtype)
+            padded[:, *index] = values
+            return padded
 
-        return map_logged(scores, padded)
-
-    def require_count(self, count: int) -> None:
-        if count != len(self.fitted.failed):
-            raise InputError(f"Q was fitted for {len(self.fitted.failed)} candidates, not {count}.")
+        return map_logged(
+            scores,
+            lambda x: spread(x, (count, horizon), rows[steps.episode], steps.step),
+            lambda x: spread(x, (count,), rows),
+        )
 
     def require_fit_for(self, count: int, options: ModelOptions) -> None:
-        self.require_count(count)
+        if count != len(self.fitted.failed):
+            raise InputError(f"Q was fitted for {len(self.fitted.failed)} candidates, not {count}.")
         for name in ("gamma", "continuing"):
             fitted, asked = getattr(self.options, name), getattr(options, name)
             if fitted != asked:
                 raise InputError(f"Q was fitted with {name}={fitted}, not {asked}.")
+
+    def is_for(self, candidates: Any) -> bool:
+        """Whether it was fitted for `candidates`. Refuses others where not even doubly robust estimates hold."""
+        same = self.fingerprint == fingerprint(candidates)
+        if not same and (self.options.continuing or isinstance(self.fitted, CountedQ)):
+            raise InputError("The given Q was fitted for other candidates. Refit it with ope.fit_q.")
+        return same
 
     def __repr__(self) -> str:
         kind = "table" if isinstance(self.fitted, CountedQ) else "network"
@@ -82,7 +92,7 @@ class QModel:
 
 def fit_q(
     episodes: Episodes | Log,
-    candidates: Any,
+    candidates: Any = None,
     *,
     gamma: float,
     continuing: bool = False,
@@ -145,21 +155,13 @@ def fingerprint(candidates: Any) -> bytes:
 
 def _checked(episodes: Episodes | Log, candidates: Any, seed: int) -> tuple[Steps, Any, Chooser]:
     """The log and the candidates as flat steps."""
-    if isinstance(candidates, Scores):
+    if not isinstance(episodes, Episodes | Log):
+        raise InputError(f"Expected ope.Episodes or a log from ope.read, got {type(episodes).__name__}.")
+    (batch,) = Source(episodes, candidates)
+    if isinstance(batch.candidates, Scores):
         raise InputError("Q needs each candidate's whole distribution: ope.ActionProbs, Tabular or Policies.")
-    if isinstance(episodes, Log):
-        steps = episodes.steps
-    else:
-        check_shapes(episodes)
-        lengths, horizon = np.asarray(episodes.lengths), episodes.rewards.shape[1]
-        good = (lengths >= 1) & (lengths <= horizon) & (lengths == np.floor(lengths))
-        require(good, lengths, "lengths", "episode {}".format, f"expected a whole number from 1 to {horizon}")
-        steps = pack(episodes)
-    if isinstance(candidates, ActionProbs):
-        check_candidate_shapes(episodes.episodes if isinstance(episodes, Log) else episodes, candidates)
-        candidates = map_logged(candidates, lambda x: steps.unpad(x, 1))
-    check_steps(steps)
-    chooser = Chooser.of(steps, candidates, seed)
-    chooser.check(steps, candidates)
-    steps = with_logged_propensities(steps)
-    return steps, candidates, chooser.with_bandwidth(steps)
+    check_steps(batch.steps, batch.ids)
+    chooser = Chooser.of(batch.steps, batch.candidates, seed)
+    chooser.check(batch.steps, batch.candidates)
+    steps = with_logged_propensities(batch.steps)
+    return steps, batch.candidates, chooser.with_bandwidth(steps)
