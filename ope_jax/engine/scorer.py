@@ -177,6 +177,17 @@ def _add_q(scorer: Scorer, sample: Steps, candidates: Any, chooser: Chooser, opt
         scorer.details["convergence"] = model.convergence
         how = "fitted by a network"
     scorer.notes.append(f"Q was {how}, cross-fitted on {model.fitted.episodes:,} episodes.")
+    if model.convergence is not None:
+        scorer.notes += _fit_notes(model.findings)
+
+
+def _fit_notes(findings: list[Finding]) -> list[str]:
+    """A finding that leaves the headline's verdict alone would otherwise go unprinted."""
+    which: dict[str, list[str]] = {}
+    for finding in findings:
+        if finding.about != "all":
+            which.setdefault(finding.reason, []).append(str(finding.candidate))
+    return [f"For candidate{'s' * (len(ks) > 1)} {', '.join(ks)}: {reason}" for reason, ks in which.items()]
 
 
 def _add_state_ratios(

@@ -58,7 +58,7 @@ def _loss(outputs: Array, example: Batch) -> Array:
     return example["weight"] * (jnp.exp(capped) * (1 + log - capped) - example["target"] * capped)
 
 
-RATIOS = Task(_examples, _loss, prior=5.0)
+RATIOS = Task(_examples, _loss, prior=5.0, first=1)
 
 
 @dataclass(frozen=True)

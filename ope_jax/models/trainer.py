@@ -1,7 +1,8 @@
 """The one optax loop. It runs in rounds whose cost and shapes ignore the size of the log.
 
 A round takes windows of consecutive steps, works out their targets with the parameters as they stand, and
-then makes one update for each place in a window.
+then makes one update for each place in a window. A penalty on the parameters grows while held-out windows show
+overfitting.
 """
 
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ ROUND_CELLS = 2**23
 LEAST_ROUNDS, STEPS_A_ROUND = (24, 96), 1500
 COOLING = 48  # rounds, plus a share of those that went before
 NOISE_FLOOR = 1e-3
+TIGHTEN, LOOSEN, MOST_STRICT = 1.4, 0.95, 200.0  # factors on a task's prior
 ADAM = optax.adam(3e-3, b2=0.99)
 
 Batch = dict[str, Array]
@@ -40,6 +42,7 @@ class Task(NamedTuple):
     examples: Callable[[Array, Batch], tuple[Batch, Batch]]
     loss: Callable[[Array, Batch], Array]  # [..., K] from the outputs and examples
     prior: float  # the weight of the penalty on the parameters, in steps of data
+    first: int = 0  # the place in a window of the first example
     squared: bool = False  # the loss is a squared error, to be judged against each head's own noise
 
 
@@ -70,19 +73,23 @@ def train(
     network, optimizer = as_network(settings.network), settings.optimizer or ADAM
     heads = np.ones(params[0]["own"].shape[1], bool) if heads is None else heads
     shares = (heads / max(heads.sum(), 1)).astype(np.float32)
-    penalty = np.float32(task.prior * FOLDS / len(steps.rewards))
+    penalty, strictness = task.prior * FOLDS / len(steps.rewards), np.ones(FOLDS)
     states = [(p, _start(optimizer, p)) for p in jax.device_put(params)]
     most = -(-settings.max_updates // WINDOW)
     hot, end = most - most // 3, most
     batches, records = _batches(data, steps, params[0]["own"][0].size, seed), []
     batch, done = next(batches), np.zeros(len(heads), bool)
-    with tqdm(desc=label, total=most * WINDOW, unit="update", disable=label is None, leave=False) as bar:
+    with tqdm(desc=label, unit="update", disable=label is None, leave=False) as bar:
         while len(records) < end:
             rate = np.float32(min(1, (end - len(records)) / (end - hot + 1)))
-            step = partial(_round, task, network, optimizer, rate=rate, penalty=penalty, shares=shares)
-            states, watched = zip(*map(step, states, batch), strict=True)  # type: ignore[assignment]
+            step = partial(_round, task, network, optimizer, rate=rate, shares=shares)
+            penalties = (penalty * strictness).astype(np.float32)
+            states, watched, overfit = zip(*map(step, states, batch, penalties), strict=True)  # type: ignore[assignment]
             batch = next(batches)  # gathered while the device works
             records.append(jax.tree.map(lambda *folds: sum(folds) / FOLDS, *jax.device_get(watched)))
+            strictness = np.clip(
+                strictness * np.where(jax.device_get(overfit), TIGHTEN, LOOSEN), 1, MOST_STRICT
+            )
             bar.update(WINDOW)
             if not np.isfinite(records[-1][1]["loss"][heads]).any():
                 break
@@ -152,14 +159,15 @@ def _round(
     optimizer: optax.GradientTransformation,
     state: PyTree,
     batch: Batch,
-    rate: Array,
     penalty: Array,
+    rate: Array,
     shares: Array,
-) -> tuple[PyTree, tuple[Batch, Batch]]:
+) -> tuple[PyTree, tuple[Batch, Batch], Array]:
     length, total, _ = batch["inputs"].shape
     count = total * 4 // 5
     outputs = forward(network, state[0], batch["inputs"].reshape(length * total, -1))
-    examples, watched = task.examples(outputs.reshape(length, total, *outputs.shape[1:]), batch)
+    outputs = outputs.reshape(length, total, *outputs.shape[1:])
+    examples, watched = task.examples(outputs, batch)
     fitted = {name: x[:count].mean(0) for name, x in watched.items()}
     held_out = {name: x[count:].mean(0) for name, x in watched.items()}
     if task.squared:  # which also keeps a diverging head from drowning the others
@@ -177,4 +185,14 @@ def _round(
     # Each update takes one step from every window, staggered so that it sees all places in a window.
     staggered = (np.arange(WINDOW)[:, None] + np.arange(count)) % WINDOW * total + np.arange(count)
     minibatches = jax.tree.map(lambda x: x.reshape(WINDOW * total, *x.shape[2:])[staggered], examples)
-    return jax.lax.scan(update, state, minibatches)[0], (fitted, held_out)
+    overfit = _overfits(task, outputs[task.first :][:WINDOW], examples, shares, count)
+    return jax.lax.scan(update, state, minibatches)[0], (fitted, held_out), overfit
+
+
+def _overfits(task: Task, outputs: Array, examples: Batch, shares: Array, count: int) -> Array:
+    """Whether shrinking the outputs would clearly help the held-out windows, those past the first `count`."""
+    slopes = jax.jvp(lambda x: jax.vmap(task.loss)(x, examples), (outputs,), (outputs,))[1]
+    slopes = (slopes.mean(0) * shares).sum(-1)
+    fitted, held = slopes[:count], slopes[count:]
+    # The optimiser's own noise makes shrinking help on all windows alike.
+    return held.mean() - jnp.maximum(fitted.mean(), 0) > 2 * held.std() / len(held) ** 0.5

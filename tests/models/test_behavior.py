@@ -46,6 +46,14 @@ def test_discrete_propensities_are_recovered(kind):
     assert verdicts(scorer) == ["caution"] and scorer.details["behavior"]["model"] == kind
 
 
+def test_features_that_tell_nothing_are_not_memorised():
+    rng = np.random.default_rng(0)
+    actions, seen = rng.integers(3, size=(500, 5)), rng.normal(size=(500, 5, 5))
+    episodes = ope.Episodes(np.zeros((500, 5)), np.full(500, 5), None, actions, seen)
+    steps = estimated(episodes, ope.Scores(np.zeros((1, 2500))))[0]
+    assert steps.behavior_logp.mean() == pytest.approx(-np.log(3), abs=0.015)
+
+
 def test_densities_are_recovered_and_a_logger_without_noise_is_called_out():
     world = linear_world(1, horizon=5)
     gains = world.gains([0.8])

@@ -95,6 +95,7 @@ def test_a_stalled_optimiser_and_a_diverging_one_are_both_reported():
     wild = fit_scorer(steps, TWO, replace(options, q=ope.Training(nn.Dense(4), optax.sgd(1e6))))
     scores = wild(steps, TWO)[1]
     assert [(f.candidate, "diverged" in f.reason) for f in wild.findings] == [(0, True), (1, True)]
+    assert "For candidates 0, 1: Training of Q diverged" in wild.notes[-1]
     assert wild.headline == {0: "wpdis", 1: "wpdis"}
     assert np.isnan(scores.v).all() and not np.isnan(scores.logp).any()
 
@@ -124,6 +125,13 @@ def test_an_episode_is_scored_by_a_model_that_never_saw_it():
     episodes = replace(episodes, rewards=fold[:, None].astype(float))
     v = ope.fit_q(episodes, TWO, gamma=1).score(episodes, TWO).v
     np.testing.assert_allclose(v[0, :, 0], 1 - fold, atol=0.02)
+
+
+def test_evaluate_fits_q_by_default_and_sets_a_broken_candidate_aside():
+    episodes = coin_log([0, 1], [[0, 0], [1, 10]])
+    good, bad = ope.evaluate(episodes, policies([0.7, 0.3], [np.nan, 1]), gamma=0.9).to_dict()["candidates"]
+    assert [good["estimates"][name]["value"] for name in ("dm", "dr")] == pytest.approx([3.33] * 2, rel=0.01)
+    assert (bad["value"], bad["verdict"]) == (None, "unsupported")
 
 
 def test_a_given_model_must_match_the_question():
