@@ -1,6 +1,7 @@
 """Checks on the values in a log, made once, on the host, before anything is estimated."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np

@@ -131,7 +131,7 @@ def _spread_reasons(evidence: Evidence, k: int, name: str) -> list[tuple[Verdict
     if df >= verdicts.RELIABLE_DF:
         return []
     reason = (
-        f"Its interval rests on only about {max(df // 1, 1):.0f} of the episodes ({verdicts.RELIABLE_DF:.0f} are needed): "
-        f"a few large weights or rewards dominate.{NEARER}"
+        f"Its interval rests on only about {max(df // 1, 1):.0f} of the episodes "
+        f"({verdicts.RELIABLE_DF:.0f} are needed): a few large weights or rewards dominate.{NEARER}"
     )
     return [(Verdict.CAUTION if df >= verdicts.CAUTION_DF else Verdict.UNRELIABLE, reason)]
