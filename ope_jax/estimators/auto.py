@@ -13,21 +13,22 @@ from ope_jax.core.verdict import Verdict
 from ope_jax.estimators.blending import COLLAPSE, doubt, gap_variances, only
 from ope_jax.estimators.doubly_robust import DM, WDR
 from ope_jax.estimators.estimator import Blend, Estimator
-from ope_jax.estimators.marginal import MDR, windowed
+from ope_jax.estimators.marginal import MDR, MIS, windowed
 
 MEMORY = 8
 DISAGREE = 2.5  # standard errors between two rungs
 POOR_Q = 3.0  # standard errors between dm and mdr
+POOR_RATIOS = 2.3  # standard errors between mis and mdr
 AFFORDABLE = 1.5  # wdr assumes the least, so it is taken at up to this many times mdr's variance
 USABLE_SIZE = 10.0  # the effective sample size from which wdr is preferred to a doubtful model
 ROUNDING = 1e-5
 
 # A rung reached because the model failed a test is never called reliable.
 _RECENT = replace(windowed(f"mdr with {MEMORY} steps of history", MEMORY), best=Verdict.CAUTION)
-_DOUBTED = replace(MDR, name="mdr with a doubtful Q", best=Verdict.CAUTION)
+_DOUBTED = replace(MDR, name="mdr with a doubtful model", best=Verdict.CAUTION)
 _LADDER = MDR, _RECENT, WDR
-_RUNGS = *_LADDER, _DOUBTED, DM, *(rung.check for rung in _LADDER if rung.check)
-_AT_WDR, _AT_DOUBTED, _AT_DM = map(_RUNGS.index, (WDR, _DOUBTED, DM))
+_RUNGS = *_LADDER, _DOUBTED, DM, MIS, *(rung.check for rung in _LADDER if rung.check)
+_AT_WDR, _AT_DOUBTED, _AT_DM, _AT_MIS = map(_RUNGS.index, (WDR, _DOUBTED, DM, MIS))
 
 
 def _choose(values: Array, covariance: Array) -> Array:
@@ -40,10 +41,12 @@ def _choose(values: Array, covariance: Array) -> Array:
     )
     first = contradicted.any(1).argmin()
     poor_q = gaps[0, _AT_DM] > POOR_Q**2 * noise[0, _AT_DM] * doubts[0]
+    poor_ratios = gaps[0, _AT_MIS] > POOR_RATIOS**2 * noise[0, _AT_MIS]
+    poor = poor_q | poor_ratios
     affordable = variance[_AT_WDR] * doubts[_AT_WDR] <= AFFORDABLE * variance[0] * doubts[0]
     usable = doubts[_AT_WDR] <= xp.maximum((1 + COLLAPSE / USABLE_SIZE) ** 2, 1.01 * doubts[0])
-    otherwise = xp.where(poor_q & (first == 0), _AT_DOUBTED, first)
-    return only(xp.where(usable & (affordable | poor_q | (first > 0)), _AT_WDR, otherwise), values)
+    otherwise = xp.where(poor & (first == 0), _AT_DOUBTED, first)
+    return only(xp.where(usable & (affordable | poor | (first > 0)), _AT_WDR, otherwise), values)
 
 
 AUTO = Estimator("auto", blend=Blend(_RUNGS, _choose), needs=MDR.needs)

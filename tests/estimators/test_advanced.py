@@ -226,6 +226,13 @@ def test_auto_goes_back_to_wdr_when_the_model_is_wrong():
     assert used == ["wdr", "wdr", "mdr"]
 
 
+def test_auto_is_not_reliable_on_poor_ratios():
+    episodes, scores, _ = coins(LONG, corridor(5, 50), 0.5, 0.8).draw(0)
+    poor = replace(scores, log_marginal=scores.logp - episodes.behavior_logp)  # every state ratio is 1
+    verdicts = [in_numpy(episodes, each, 1.0, ["auto"]).verdict["auto"][0] for each in (scores, poor)]
+    assert verdicts == [ope.Verdict.RELIABLE, ope.Verdict.CAUTION]
+
+
 @pytest.mark.parametrize("unfinished", [False, True])
 def test_batches_give_what_the_whole_log_gives(unfinished):
     episodes, scores = log_with_ratios(5, count=120, weighted=True)
