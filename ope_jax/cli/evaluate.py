@@ -7,6 +7,9 @@ from ope_jax.cli.output import check_targets, deliver
 from ope_jax.cli.settings import EVALUATING, READING, gather, pick
 from ope_jax.core.errors import InputError
 
+# A command runs once, so compiling pays off only above this many candidates x steps.
+ONE_OFF_CELLS = 2**26
+
 
 def run(arguments: argparse.Namespace) -> None:
     settings = gather(arguments)
@@ -15,6 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     # Imported only now, so that a mistake in the settings is answered at once.
     from ope_jax.core.checks import check_gamma
+    from ope_jax.core.log import Log
     from ope_jax.engine.evaluate import evaluate
     from ope_jax.logs.stream import read_or_stream
 
@@ -37,6 +41,9 @@ def run(arguments: argparse.Namespace) -> None:
             f"{settings['log']}: The log has no candidates. Give each a column prob_NAME, or use "
             "--join FILE, --policy FILE.py:NAME, --baseline uniform or --baseline logging."
         )
+    count = len(options.get("names", log.names))
+    if isinstance(log, Log) and count * len(log.steps.rewards) < ONE_OFF_CELLS:
+        options["compile"] = False
     report = evaluate(log, candidates, **options)
     deliver(report, settings, report.__str__, report.to_json)
 

@@ -12,7 +12,10 @@ PyTree: TypeAlias = Any
 
 def namespace(*trees: PyTree) -> Any:
     """`jax.numpy` if any leaf is a JAX array or tracer, else `numpy`."""
-    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+    for leaf in jax.tree.leaves(trees):
+        if type(leaf) is not np.ndarray and isinstance(leaf, jax.Array):  # the first test is far quicker
+            return jnp
+    return np
 
 
 def device_float() -> np.dtype:

@@ -34,6 +34,10 @@ class Block:
         self.returns = self.rewards @ self.discounts
         self.row_weights = xp.where(rows.lengths > 0, rows.weights, 0)
         self.log_row_weights = xp.maximum(log(self.row_weights), ZERO)
+        if rows.behavior_logp is not None:
+            # All of a step's log ratio but log pi, in one array: each costs a pass for every candidate.
+            behavior = xp.where(self.real, xp.maximum(rows.behavior_logp, -INFINITE), 0)
+            self.log_ratio_offset = self.log_ratio_of_log() - behavior
 
     @property
     def real(self) -> Array:
@@ -64,14 +68,17 @@ class View:
     @property
     def log_ratio(self) -> Array:
         """log(pi / mu), 0 on padding; about ZERO where pi = 0, and INFINITE where only mu = 0."""
-        xp = self.xp
-        difference = self.scores.logp - xp.maximum(self.block.rows.behavior_logp, -INFINITE)
-        return xp.maximum(xp.where(self.block.real, difference, 0), ZERO)
+        xp, logp = self.xp, self.scores.logp
+        difference = xp.where(logp <= ZERO, ZERO, logp - self.block.rows.behavior_logp)
+        return xp.minimum(xp.where(self.block.real, difference, 0), INFINITE)
 
     @cached_property
     def log_weight(self) -> Array:
         """[N, >= H] log w_t, row weight included. An ended episode keeps its last weight."""
-        return prefix_sum(self.log_ratio + self.block.log_ratio_of_log())
+        xp, block = self.xp, self.block
+        return prefix_sum(
+            xp.maximum(xp.where(block.real, self.scores.logp, 0) + block.log_ratio_offset, ZERO)
+        )
 
     @cached_property
     def rewards(self) -> Array:

@@ -88,7 +88,12 @@ class Columns:
         def sums_of(weights: Weights) -> Sums:
             if weights.name not in totals:
                 shift, weight = self.weights(weights)
-                square = down(weight * weight)[..., : len(shift)] if weights.name in squared else None
+                # The minimum changes nothing, but stops XLA from turning exp(x) * exp(x) into a second exp.
+                square = (
+                    down(weight * self.xp.minimum(weight, 2))[..., : len(shift)]
+                    if weights.name in squared
+                    else None
+                )
                 totals[weights.name] = Sums(shift, down(weight)[..., : len(shift)], {}, square)
             return totals[weights.name]
 

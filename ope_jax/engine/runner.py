@@ -1,9 +1,10 @@
 """Running a stage of the kernel over tiles, for all candidates, on every local device."""
 
-import threading
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import NamedTuple, TypeAlias
 
@@ -12,9 +13,9 @@ import numpy as np
 
 from ope_jax.core.arrays import Array, PyTree, device_float
 from ope_jax.core.block import Block, Rows
-from ope_jax.core.candidates import Scores
+from ope_jax.core.candidates import SCORES_PER_STEP, Scores
 from ope_jax.engine.kernel import group_size, map_candidates
-from ope_jax.engine.tiles import Tile, aligned
+from ope_jax.engine.tiles import ALIGNMENT, Tile, aligned
 from ope_jax.estimators.plan import Plan
 
 # (plan, block, one candidate's scores, what is given for that candidate, what is given for the tile)
@@ -23,6 +24,9 @@ Stage: TypeAlias = Callable[[Plan, Block, Scores, PyTree, PyTree], PyTree]
 CPU_CALL_CELLS = 2**21  # what is copied for one call is still in cache when the kernel reads it
 ACCELERATOR_CALL_CELLS = 2**26
 NUMPY_CALL_CELLS = 2**18
+KEPT_BYTES = 2**27  # of staging memory between runs
+
+_spare: list[np.ndarray] = []
 
 
 class Job(NamedTuple):
@@ -42,7 +46,7 @@ def run(stage: Stage, plan: Plan, jobs: Iterable[Job], given: PyTree = None) -> 
     """Results in the order of `jobs`. Workers overlap one call's copying with another's arithmetic."""
     devices = jax.local_devices()
     workers = max(2, len(devices))
-    call = partial(_call, stage, plan, given, threading.local(), device_float() == np.float64)
+    call = partial(_call, stage, plan, given, device_float() == np.float64)
     pool = ThreadPoolExecutor(workers)
     waiting: deque[tuple[Job, list[Future]]] = deque()
     calls = 0
@@ -60,6 +64,8 @@ def run(stage: Stage, plan: Plan, jobs: Iterable[Job], given: PyTree = None) -> 
             yield _collect(*waiting.popleft())
     finally:
         pool.shutdown(cancel_futures=True)
+        if sum(map(len, _spare)) > KEPT_BYTES:
+            _spare.clear()
 
 
 def _call_size(tile: Tile, count: int, workers: int) -> int:
@@ -77,51 +83,39 @@ def _collect(job: Job, futures: list[Future]) -> Done:
 
 
 def _call(
-    stage: Stage,
-    plan: Plan,
-    given: PyTree,
-    local: threading.local,
-    x64: bool,
-    job: Job,
-    start: int,
-    size: int,
-    device: jax.Device,
+    stage: Stage, plan: Plan, given: PyTree, x64: bool, job: Job, start: int, size: int, device: jax.Device
 ) -> PyTree:
     tile, dtype, count = job.tile, job.rows.gamma.dtype, len(job.scores.logp)
-    chosen = (
-        np.arange(start, start + size).clip(max=count - 1)
-        if tile.compiled
-        else np.arange(start, min(start + size, count))
-    )
-    arrays = {}
-    for name, source in vars(job.scores).items():
-        if source is None or name == "uncovered":
-            continue
-        if name == "v_end":
-            arrays[name] = tile.per_episode(source[chosen], dtype)
-        else:
-            arrays[name] = _buffer(local, name, (len(chosen), *tile.shape), dtype)
-            for out, k in zip(arrays[name], chosen, strict=True):
+    # A compiled call is always full: the last candidate is repeated.
+    chosen = np.arange(start, start + size if tile.compiled else min(start + size, count)).clip(max=count - 1)
+    sources = {name: x for name in SCORES_PER_STEP if (x := getattr(job.scores, name)) is not None}
+    # Padding holds anything, and what overflows is caught by its verdict.
+    with _staging((len(sources), len(chosen), *tile.shape), dtype) as staged, np.errstate(all="ignore"):
+        for stack, source in zip(staged, sources.values(), strict=True):
+            for out, k in zip(stack, chosen, strict=True):
                 tile.fill(out, source[k])
-    with np.errstate(all="ignore"):  # padding holds anything, and what overflows is caught by its verdict
-        inputs = (
-            job.rows,
-            Scores(**arrays),
-            jax.tree.map(lambda x: x[chosen].astype(dtype), given),
-            job.shared,
-        )
+        after = None if job.scores.v_end is None else tile.per_episode(job.scores.v_end[chosen], dtype)
+        scores = Scores(**dict(zip(sources, staged, strict=True)), v_end=after)
+        inputs = job.rows, scores, jax.tree.map(lambda x: x[chosen].astype(dtype), given), job.shared
         if not tile.compiled:
             return _apply(stage, plan, *inputs)
-    with jax.enable_x64(x64), jax.default_matmul_precision("highest"):  # both are per thread
-        return jax.device_get(_compiled(stage, plan)(*jax.device_put(inputs, device)))
+        with jax.enable_x64(x64), jax.default_matmul_precision("highest"):  # both are per thread
+            return jax.device_get(_compiled(stage, plan)(*jax.device_put(inputs, device)))
 
 
-def _buffer(local: threading.local, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """This worker's staging memory: fresh pages cost more to touch than the copy into them."""
-    size = int(np.prod(shape)) * dtype.itemsize
-    if len(getattr(local, name, ())) < size:
-        setattr(local, name, aligned((size,), np.dtype(np.uint8)))
-    return getattr(local, name)[:size].view(dtype).reshape(shape)
+@contextmanager
+def _staging(shape: tuple[int, ...], dtype: np.dtype) -> Iterator[list[np.ndarray]]:
+    """`shape[0]` aligned arrays, in memory that is used again: fresh pages cost more than the copy into them."""
+    size = math.prod(shape[1:]) * dtype.itemsize
+    stride = size + -size % ALIGNMENT
+    try:
+        memory = _spare.pop()
+    except IndexError:
+        memory = np.empty(0, np.uint8)
+    if len(memory) < shape[0] * stride:
+        memory = aligned((shape[0] * stride,), memory.dtype)
+    yield [memory[i * stride :][:size].view(dtype).reshape(shape[1:]) for i in range(shape[0])]
+    _spare.append(memory)
 
 
 def _apply(

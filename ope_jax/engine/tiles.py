@@ -1,5 +1,6 @@
 """Cutting a batch into padded tiles of similar lengths, in few shapes, so that cost follows real steps."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,9 @@ from ope_jax.engine.survey import Survey
 
 WASTE = 2.5  # padding up to this many cells a real step costs less than the second pass that tiles need
 HEADROOM = 1.06  # a new shape leaves room for the next, slightly larger, log
+
+ALIGNMENT = 64
+NUMPY_CELLS = 2**17  # NumPy makes an array of every intermediate, and they must stay in cache
 
 _shapes: set[tuple[int, int]] = set()  # compiled so far
 
@@ -80,8 +84,8 @@ class Tile:
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """An array on a 64-byte boundary, which JAX uses on a CPU without copying it."""
     size = int(np.prod(shape)) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
@@ -92,9 +96,9 @@ def cut(
     extents = steps.lengths if censor is None else steps.lengths + _censored(steps, censor)
     for episodes in _by_length(extents, most_cells, compile_from):
         width = int(extents[episodes].max())
-        pieces = -(-len(episodes) // max(1, min(most_cells // width, most_rows)))
-        rows = -(-len(episodes) // pieces)
         compiled = len(episodes) * width >= compile_from
+        fit = min((most_cells if compiled else NUMPY_CELLS) // width, most_rows)
+        rows = math.ceil(len(episodes) / math.ceil(len(episodes) / max(1, fit)))
         for start in range(0, len(episodes), rows):
             part = episodes[start : start + rows]
             yield Tile(steps, part, _shape(rows, width) if compiled else (len(part), width), compiled)

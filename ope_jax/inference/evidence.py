@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,6 +59,16 @@ class Evidence:
     guaranteed: dict[str, np.ndarray] | None = None  # by method, [2, K]
     bootstrap: dict[str, list[Bootstrap]] = field(default_factory=dict)
     models: dict[str, Any] = field(default_factory=dict)
+
+    def findings_on(self, candidate: int) -> list[Finding]:
+        return [*self._findings_by_candidate.get(None, ()), *self._findings_by_candidate.get(candidate, ())]
+
+    @cached_property
+    def _findings_by_candidate(self) -> dict[int | None, list[Finding]]:
+        grouped: dict[int | None, list[Finding]] = {}
+        for finding in self.findings:
+            grouped.setdefault(finding.candidate, []).append(finding)
+        return grouped
 
     def headline(self, by_estimator: dict[str, np.ndarray]) -> np.ndarray:
         """[K] each candidate's entry under its own headline estimator."""

@@ -16,11 +16,7 @@ NEARER = " Log more episodes, or log with a policy nearer to it."
 def reasons(evidence: Evidence, k: int, name: str) -> list[str]:
     """For candidate `k` under the estimator `name`, the gravest first."""
     estimator = ESTIMATORS[name]
-    found = [
-        (f.verdict, f.reason)
-        for f in evidence.findings
-        if f.candidate in (None, k) and concerns(f, estimator)
-    ]
+    found = [(f.verdict, f.reason) for f in evidence.findings_on(k) if concerns(f, estimator)]
     if evidence.estimates.verdict[name][k] != Verdict.RELIABLE:
         found += _from_numbers(evidence, k, estimator)
     found += _range_reasons(evidence, k, name)
@@ -32,9 +28,9 @@ def reasons(evidence: Evidence, k: int, name: str) -> list[str]:
 def more_episodes(evidence: Evidence, k: int) -> int | None:
     """To make the headline reliable, if a thin spread is all that stands in the way."""
     estimator = ESTIMATORS[evidence.headlines[k]]
-    limited = any(
-        f.verdict and f.candidate in (None, k) and concerns(f, estimator) for f in evidence.findings
-    )
+    if evidence.estimates.verdict[estimator.name][k] != Verdict.CAUTION:
+        return None
+    limited = any(f.verdict and concerns(f, estimator) for f in evidence.findings_on(k))
     if (
         limited
         or estimator.best

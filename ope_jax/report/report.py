@@ -32,8 +32,7 @@ class Report:
 
     @cached_property
     def _summary(self) -> dict[str, Any]:
-        with np.errstate(all="ignore"):  # candidates with no number stay without one
-            return summarise(self._selection)
+        return summarise(self._selection)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, with None where there is no number. docs/reports.md lists the keys."""
@@ -63,7 +62,7 @@ class Report:
 
     def table(self, truth: Sequence[float] | None = None) -> str:
         """The text of the report; `truth` adds a column of true values."""
-        return text.render(self._summary, truth)
+        return text.render(summarise(self._selection, brief=True), truth)
 
     def __repr__(self) -> str:
         return self.table()

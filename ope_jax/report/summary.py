@@ -16,7 +16,9 @@ from ope_jax.report.decision import selection_summary
 from ope_jax.report.reasons import more_episodes, reasons
 
 
-def summarise(selection: Selection) -> dict[str, Any]:
+@np.errstate(all="ignore")  # candidates with no number stay without one
+def summarise(selection: Selection, brief: bool = False) -> dict[str, Any]:
+    """`brief` leaves out what the text does not show: diagnostics, and all estimators but the headline."""
     evidence = selection.evidence
     horizon = "with no time limit" if evidence.continuing else "to its end or time limit"
     gains = selection.gains(normal_quantile(evidence.confidence))
@@ -27,7 +29,7 @@ def summarise(selection: Selection) -> dict[str, Any]:
         "episodes": evidence.episodes,
         "steps": evidence.steps,
         "logged": None if evidence.continuing else plain(_logged(evidence)),
-        "candidates": [plain(_candidate(selection, k, gains)) for k in range(len(evidence.names))],
+        "candidates": [plain(_candidate(selection, k, gains, brief)) for k in range(len(evidence.names))],
         "selection": plain(selection_summary(selection)),
         "notes": evidence.notes,
         "models": plain(evidence.models),
@@ -61,10 +63,12 @@ def _logged(evidence: Evidence) -> dict[str, Any]:
     }
 
 
-def _candidate(selection: Selection, k: int, gains: Difference) -> dict[str, Any]:
+def _candidate(selection: Selection, k: int, gains: Difference, brief: bool) -> dict[str, Any]:
     evidence = selection.evidence
-    estimates = {name: _estimate(evidence, k, name) for name in evidence.estimates.value}
     headline = evidence.headlines[k]
+    estimates = {
+        name: _estimate(evidence, k, name) for name in ([headline] if brief else evidence.estimates.value)
+    }
     compared = k in selection.usable and not evidence.continuing
     entry = {
         "name": evidence.names[k],
@@ -78,7 +82,7 @@ def _candidate(selection: Selection, k: int, gains: Difference) -> dict[str, Any
         "simultaneous": _ends(selection.simultaneous[:, k]),
         "gain": {key: x[k] if compared else None for key, x in gains._asdict().items()},
         "estimates": estimates,
-        "diagnostics": _diagnostics(evidence, k),
+        "diagnostics": {} if brief else _diagnostics(evidence, k),
     }
     if evidence.guaranteed:
         # A contradiction in the propensities voids the guarantee; missing coverage only widens it.

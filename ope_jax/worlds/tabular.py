@@ -31,8 +31,11 @@ class TabularWorld:
 
     def values(self, policies: np.ndarray, gamma: float) -> np.ndarray:
         """[K] the exact expected discounted return of each of `policies` [K, observations, A]."""
+        first = np.zeros(())
         for q in self._backups(policies, gamma):
-            first = q
+            settled, first = np.abs(q - first).max() <= 1e-12 * np.abs(q).max(), q
+            if settled:  # all but a trace of the episodes end long before the time limit
+                break
         return (self.seen(policies) * first).sum(-1) @ self.start
 
     def _backups(self, policies: np.ndarray, gamma: float) -> Iterator[np.ndarray]:
