@@ -98,7 +98,7 @@ def _foreign(output: Any, rows: Rows) -> Any:
             f"it returned a {type(output).__name__}; expected logits or a distribution. "
             "From a network with several outputs, return the policy's alone."
         )
-    shape = np.shape(getattr(output, "logits", None))
+    shape = np.shape(getattr(output, "logits", 0))
     choices = shape[1] if len(shape) == 2 else _logged_choices(rows)
     if choices is None or rows.actions.ndim != 1:
         return Foreign(output)
@@ -152,7 +152,10 @@ def describe(logged: Fields, policies: Policies) -> list[Kind]:
         raise InputError("Policies need the log's observations and actions.")
     lead = np.ndim(logged.rewards)
     rows = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((TRIAL_BATCH, *x.shape[lead:]), x.dtype), Rows.of(logged)
+        lambda x: jax.ShapeDtypeStruct(
+            (TRIAL_BATCH, *x.shape[lead:]), jax.dtypes.canonicalize_dtype(x.dtype)
+        ),
+        Rows.of(logged),
     )
     kinds = jax.eval_shape(_kinds, policies, rows)
     _require_one_space(kinds)

@@ -66,7 +66,7 @@ def _require_alike(first: PyTree, other: PyTree, index: int) -> None:
                 f"Parameter {name} of candidate {index} is {found.get(name, 'missing')}, "
                 f"but that of candidate 0 is {expected.get(name, 'missing')}. {hint}"
             )
-    if jax.tree.structure(first) != jax.tree.structure(other):
+    if len({jax.tree.structure(first), jax.tree.structure(other)}) > 1:
         raise InputError(f"The parameter trees of candidate {index} and candidate 0 differ in kind. {hint}")
 
 

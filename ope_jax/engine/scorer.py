@@ -89,7 +89,7 @@ class Scorer:
         """Blank out, in place, the candidates that gave no number somewhere."""
         bad = broken(scores.logp)
         refused = {f.candidate for f in self.findings if f.verdict == Verdict.UNSUPPORTED}
-        for index in np.flatnonzero(bad.any(1)):
+        for index in np.flatnonzero(bad.any(1)).tolist():
             if index not in refused:
                 self.findings.append(broken_finding(steps, index, bad[index].argmax()))
         blank = [index for index in range(len(bad)) if index in refused or bad[index].any()]

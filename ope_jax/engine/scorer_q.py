@@ -59,7 +59,7 @@ class QModel:
 
         def spread(values: np.ndarray, shape: tuple[int, ...], *index: np.ndarray) -> np.ndarray:
             padded = np.zeros((len(values), *shape), values.dtype)
-            padded[:, *index] = values
+            np.moveaxis(padded, 0, -1)[index] = values.T
             return padded
 
         return map_logged(
@@ -141,7 +141,7 @@ def fit_steps(
         from ope_jax.models.fqe import fit_network_q  # flax and optax load only when they are needed
 
         fitted = fit_network_q(steps, candidates, chooser, options, earlier)
-    return fitted and QModel(fitted, options, fingerprint(candidates))
+    return None if fitted is None else QModel(fitted, options, fingerprint(candidates))
 
 
 def fingerprint(candidates: Any) -> bytes:

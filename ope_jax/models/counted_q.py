@@ -68,7 +68,7 @@ def fit_counted_q(steps: Steps, candidates: Any, chooser: Chooser, options: Mode
 def is_countable(steps: Steps) -> bool:
     """Whether a step is one action in one integer state, and the states recur."""
     seen = steps.observations
-    if np.ndim(steps.actions) != 1 or steps.action_mask is not None:
+    if np.asarray(steps.actions).ndim != 1 or steps.action_mask is not None:
         return False
     if not isinstance(seen, np.ndarray) or seen.ndim != 1 or seen.dtype.kind not in "iub":
         return seen is None

@@ -96,7 +96,7 @@ def fit_network_q(
     coder = replace(start.coder, clock=times) if start else StateCoder.fit(line.steps.observations, times)
     units = Units.fit(line)
     data, bad = _training_data(line, candidates, chooser, coder, basis, units)
-    usable = ~bad.any(0)
+    usable = np.asarray(~bad.any(0))
 
     network = start.network if start else as_network(settings.network)
     params = start.params if start else initial_params(network, coder.width, count, basis.size, options.seed)
@@ -147,7 +147,7 @@ def _curves(history: History, units: Units, usable: np.ndarray) -> dict[str, lis
     """The held-out loss, and V on a few held-out first steps, before each round. None: no number."""
 
     def listed(curves: np.ndarray) -> list[Any]:
-        return np.where(np.isfinite(curves) & usable, curves.astype(object), None).T.tolist()
+        return np.ma.masked_array(curves, ~(np.isfinite(curves) & usable)).T.tolist()
 
     loss, value = (history.held_out[name].astype(float) for name in ("loss", "value"))
     return {

@@ -26,7 +26,7 @@ def take_actions(table: np.ndarray, actions: np.ndarray) -> np.ndarray:
 def count_choices(steps: Steps) -> int:
     """How many discrete actions there are, as far as the log tells."""
     tables = [x for x in (steps.action_mask, steps.behavior_probs) if x is not None]
-    return tables[0].shape[-1] if tables else max(int(np.max(steps.actions)) + 1, 1)
+    return tables[0].shape[-1] if tables else max(int(np.asarray(steps.actions).max()) + 1, 1)
 
 
 def with_logged_propensities(steps: Steps) -> Steps:
@@ -43,7 +43,7 @@ def broken(logp: np.ndarray) -> np.ndarray:
     return ~(logp < np.inf)
 
 
-def broken_finding(steps: Steps, candidate: int, position: int) -> Finding:
+def broken_finding(steps: Steps, candidate: int, position: int | np.integer) -> Finding:
     reason = (
         f"Its output at {step_place(steps)(int(position))} is NaN or not a distribution over the available "
         "actions, so it has no estimates. Check its parameters."

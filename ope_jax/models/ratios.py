@@ -89,7 +89,7 @@ def fit_state_ratios(steps: Steps, candidates: Any, chooser: Chooser, options: M
     steps, candidates = thinned(steps, candidates, input_width(steps.observations) + 3 * count, options.seed)
     coder = StateCoder.fit(steps.observations, times)
     logp = np.ascontiguousarray(chooser.scores(steps, candidates).logp.T, np.float32)
-    usable = ~broken(logp).any(0)
+    usable = np.asarray(~broken(logp).any(0))
     logp[:, ~usable] = -np.inf
     data = {
         "inputs": coder(steps.observations, steps.step),

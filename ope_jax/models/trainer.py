@@ -29,6 +29,7 @@ ROUND_CELLS = 2**23
 LEAST_ROUNDS, STEPS_A_ROUND = (24, 96), 1500
 COOLING = 48  # rounds, plus a share of those that went before
 NOISE_FLOOR = 1e-3
+SHRINK = 0.9
 TIGHTEN, LOOSEN, MOST_STRICT = 1.4, 0.95, 200.0  # factors on a task's prior
 ADAM = optax.adam(3e-3, b2=0.99)
 
@@ -77,7 +78,8 @@ def train(
     states = [(p, _start(optimizer, p)) for p in jax.device_put(params)]
     most = -(-settings.max_updates // WINDOW)
     hot, end = most - most // 3, most
-    batches, records = _batches(data, steps, params[0]["own"][0].size, seed), []
+    batches = _batches(data, steps, params[0]["own"][0].size, seed)
+    records: list[tuple[Batch, Batch]] = []
     batch, done = next(batches), np.zeros(len(heads), bool)
     with tqdm(desc=label, unit="update", disable=label is None, leave=False) as bar:
         while len(records) < end:
@@ -191,8 +193,8 @@ def _round(
 
 def _overfits(task: Task, outputs: Array, examples: Batch, shares: Array, count: int) -> Array:
     """Whether shrinking the outputs would clearly help the held-out windows, those past the first `count`."""
-    slopes = jax.jvp(lambda x: jax.vmap(task.loss)(x, examples), (outputs,), (outputs,))[1]
-    slopes = (slopes.mean(0) * shares).sum(-1)
-    fitted, held = slopes[:count], slopes[count:]
+    loss = jax.vmap(task.loss)
+    gains = ((loss(outputs, examples) - loss(SHRINK * outputs, examples)).mean(0) * shares).sum(-1)
+    fitted, held = gains[:count], gains[count:]
     # The optimiser's own noise makes shrinking help on all windows alike.
     return held.mean() - jnp.maximum(fitted.mean(), 0) > 2 * held.std() / len(held) ** 0.5
