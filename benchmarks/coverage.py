@@ -87,10 +87,10 @@ def show_selection(logs):
     _, paired, unpaired, _, _ = np.mean(
         [equal_candidates(seed, 3000, gain=0.02) for seed in range(logs // 10)], 0
     )
-    print(fXX {wrong:.1%} of logs.")
+    print(f"\n50 candidates as good as the logging policy: one is called better in {wrong:.1%} of logs.")
     print(f"The highest estimate is {naive:+.3f} off on average, and {corrected:+.3f} once corrected.")
     print(
-        f"A gain of 0.02 among them is found in {paired:.0%} of {logs // 10} logs; by separate intervals, {unpaired:.0%}."
+        f"A gain of 0.02 among them is found in {paired:.0%} of logs; by separate intervals, {unpaired:.0%}."
     )
 
 
