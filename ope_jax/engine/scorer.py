@@ -76,7 +76,8 @@ class Scorer:
         if self.state_ratios is not None:
             ratios = log_ratios(scores.logp, steps.behavior_logp)
             with np.errstate(invalid="ignore"):
-                scores = replace(scores, log_marginal=self.state_ratios(steps, ratios) + ratios)
+                ratios += self.state_ratios(steps, ratios)
+            scores = replace(scores, log_marginal=ratios)
         self._refuse_broken(steps, scores)
         return steps, scores
 

@@ -25,6 +25,8 @@ from ope_jax.core.steps import Steps
 from ope_jax.models.features import ActionBasis
 from ope_jax.models.logged import count_choices, take_actions, take_rows
 
+DOUBLE_CELLS = 2**22  # more scores than this are held in the device's precision, to halve their memory
+
 
 class Choices(NamedTuple):
     """K candidates at B steps."""
@@ -39,9 +41,9 @@ class Gathered:
 
     def __init__(self, steps: Steps, count: int) -> None:
         self.starts = steps.starts
-        self.logp = np.empty(
-            (count, len(steps.rewards)),
-        )
+        shape = (count, len(steps.rewards))
+        small = count * len(steps.rewards) <= DOUBLE_CELLS
+        self.logp = np.empty(shape, float if small else jax.dtypes.canonicalize_dtype(float))
         self.missed: np.ndarray | None = None
 
     def add(self, at: np.ndarray, choices: Choices) -> None:

@@ -48,7 +48,7 @@ class NetworkQ:
 
     def _scores(self, steps: Steps, candidates: Any, chooser: Chooser, v_end: Array | None) -> Scores:
         gathered = Gathered(steps, len(chooser.kinds))
-        q, v = np.empty((2, *gathered.logp.shape))
+        q, v = np.empty((2, *gathered.logp.shape), gathered.logp.dtype)
         for fold, rows in enumerate(fold_rows(steps, self.options.seed)):
             for at, choices in chooser.blocks(steps, candidates, rows, self.basis):
                 gathered.add(at, choices)

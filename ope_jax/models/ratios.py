@@ -79,7 +79,7 @@ class StateRatios:
                 padded = np.resize(at, size)
                 inputs = self.coder(take_rows(steps.observations, padded), steps.step[padded])
                 found[:, at] = np.asarray(predict(self.network, params, inputs))[: len(at), :, 0].T
-        return np.minimum(found, MOST_LOG)
+        return np.minimum(found, MOST_LOG, out=found)
 
 
 def fit_state_ratios(steps: Steps, candidates: Any, chooser: Chooser, options: ModelOptions) -> StateRatios:
