@@ -60,7 +60,8 @@ def measure(setting, runs, peer):
         )
         for name, value in values.items():
             errors.setdefault(name, []).append(value - truth)
-        limits = [finding.verdict for finding in findings if finding.about != "dm"]
+        spared = ("dm", "marginal") if found.value["auto"][0] == found.value["wdr"][0] else ("dm",)
+        limits = [finding.verdict for finding in findings if finding.about not in spared]
         reliable = max([found.verdict["auto"][0], *limits]) == Verdict.RELIABLE
         counts += 1, reliable, reliable and found.lower["auto"][0] <= truth <= found.upper["auto"][0]
         sizes.append(found.ess[0])

@@ -24,6 +24,6 @@ class Finding:
 
     reason: str  # whole sentences: the cause, then what to do
     verdict: Verdict = Verdict.RELIABLE  # the best verdict still possible
-    # Which estimates it limits: those that use the weights, those that use Q, or `dm` alone.
-    about: Literal["weights", "model", "dm", "all"] = "all"
+    # Which estimates it limits: those that use the weights, Q, or marginal ratios; or `dm` alone.
+    about: Literal["weights", "model", "marginal", "dm", "all"] = "all"
     candidate: int | None = None  # None: every candidate

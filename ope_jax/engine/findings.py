@@ -43,6 +43,10 @@ def gather_evidence(
     whole = tuple(each for each in chosen if each.whole)
     if whole:
         estimates = _with_whole(estimates, whole, log, sample, reduced, confidence, continuing)
+    shares = {
+        blend.name: {rung.name: reduced.shares[blend.name][:, i] for i, rung in enumerate(blend.rungs)}
+        for blend in plan.blends
+    }
     return Evidence(
         names=names,
         gamma=float(log.gamma),
@@ -51,7 +55,7 @@ def gather_evidence(
         episodes=survey.episodes,
         steps=survey.steps,
         units=survey.units,
-        estimates=diagnostics.apply_findings(estimates, chosen, findings),
+        estimates=diagnostics.apply_findings(estimates, chosen, findings, shares),
         headlines=headlines,
         probes=probes,
         covariance=tally.products * survey.units / max(survey.units - 1, 1),
@@ -64,10 +68,7 @@ def gather_evidence(
         if sample
         else {},
         sample=sample,
-        shares={
-            blend.name: {rung.name: reduced.shares[blend.name][:, i] for i, rung in enumerate(blend.rungs)}
-            for blend in plan.blends
-        },
+        shares=shares,
         models=log.scorer.details,
     )
 

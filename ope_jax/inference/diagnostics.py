@@ -13,7 +13,7 @@ from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.importance import LAST, STEP
 from ope_jax.estimators.probes import EXCESS_RATIO, MODEL_GAP
 from ope_jax.inference.estimates import Estimates, Reduced, effective_size
-from ope_jax.inference.evidence import Probe, Sample
+from ope_jax.inference.evidence import Probe, Sample, Shares
 from ope_jax.inference.intervals import interval
 from ope_jax.inference.verdicts import RELIABLE_DF, UNCOVERED_UNSUPPORTED, WEIGHT_SLACK
 
@@ -88,21 +88,25 @@ def model_findings(probes: dict[str, Probe]) -> list[Finding]:
     ]
 
 
-def concerns(finding: Finding, estimator: Estimator) -> bool:
-    weighted, modelled = "behavior_logp" in estimator.needs, "q" in estimator.needs
-    return {"all": True, "weights": weighted, "model": modelled, "dm": modelled and not weighted}[
-        finding.about
-    ]
+def concerns(finding: Finding, estimator: Estimator, shares: Shares, k: int | slice) -> bool | np.ndarray:
+    """Whether the finding limits this estimator, for the candidates `k`."""
+    if finding.about == "marginal" and estimator.blend:  # only where such a rung is in use
+        rungs = [rung.name for rung in estimator.rungs if "log_marginal" in rung.needs]
+        return np.any([shares[estimator.name][name][k] > 0 for name in rungs], 0)
+    weighted, modelled, marginal = (
+        need in estimator.needs for need in ("behavior_logp", "q", "log_marginal")
+    )
+    about = {"all": True, "weights": weighted, "model": modelled, "marginal": marginal, "dm": not weighted}
+    return about[finding.about]
 
 
 def apply_findings(
-    estimates: Estimates, estimators: Iterable[Estimator], findings: list[Finding]
+    estimates: Estimates, estimators: Iterable[Estimator], findings: list[Finding], shares: Shares
 ) -> Estimates:
     verdicts = {name: codes.copy() for name, codes in estimates.verdict.items()}
     for estimator in estimators:
         codes = verdicts[estimator.name]
         for finding in findings:
-            if concerns(finding, estimator):
-                rows = slice(None) if finding.candidate is None else finding.candidate
-                codes[rows] = np.maximum(codes[rows], finding.verdict)
+            k = slice(None) if finding.candidate is None else finding.candidate
+            codes[k] = np.maximum(codes[k], concerns(finding, estimator, shares, k) * int(finding.verdict))
     return replace(estimates, verdict=verdicts)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from ope_jax.core.moments import Moments
 from ope_jax.core.verdict import Finding
 from ope_jax.inference.bootstrap import Bootstrap
 from ope_jax.inference.estimates import Estimates
+
+Shares: TypeAlias = dict[str, dict[str, np.ndarray]]  # by blend and rung, [K]
 
 
 class Sample(NamedTuple):
@@ -55,7 +57,7 @@ class Evidence:
     returns: tuple[float, float]  # the least and the greatest logged
     weights: dict[str, Any] = field(default_factory=dict)  # diagnostics, [K, ...] each
     sample: Sample | None = None
-    shares: dict[str, dict[str, np.ndarray]] = field(default_factory=dict)  # by blend and rung, [K]
+    shares: Shares = field(default_factory=dict)
     guaranteed: dict[str, np.ndarray] | None = None  # by method, [2, K]
     bootstrap: dict[str, list[Bootstrap]] = field(default_factory=dict)
     models: dict[str, Any] = field(default_factory=dict)

@@ -11,6 +11,7 @@ from ope_jax.core.verdict import Verdict
 from ope_jax.estimators.probes import LOGGED
 from ope_jax.estimators.registry import ESTIMATORS
 from ope_jax.inference import intervals
+from ope_jax.inference.diagnostics import concerns
 from ope_jax.inference.evidence import Evidence
 from ope_jax.inference.verdicts import CAUTION_DF
 
@@ -55,9 +56,14 @@ class Selection:
 
     @cached_property
     def usable(self) -> np.ndarray:
-        """The candidates with an interval worth comparing. The direct method's leaves out its main error."""
+        """The candidates with an interval worth comparing: not one that leaves out a model's error."""
         evidence = self.evidence
-        honest = [ESTIMATORS[name].best == Verdict.RELIABLE for name in evidence.headlines]
+        learnt = [finding for finding in evidence.findings if finding.about == "marginal"]
+        honest = [
+            ESTIMATORS[name].best == Verdict.RELIABLE
+            and not any(concerns(finding, ESTIMATORS[name], evidence.shares, k) for finding in learnt)
+            for k, name in enumerate(evidence.headlines)
+        ]
         return np.flatnonzero((evidence.headline(evidence.estimates.verdict) <= Verdict.CAUTION) & honest)
 
     @cached_property

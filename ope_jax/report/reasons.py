@@ -16,7 +16,9 @@ NEARER = " Log more episodes, or log with a policy nearer to it."
 def reasons(evidence: Evidence, k: int, name: str) -> list[str]:
     """For candidate `k` under the estimator `name`, the gravest first."""
     estimator = ESTIMATORS[name]
-    found = [(f.verdict, f.reason) for f in evidence.findings_on(k) if concerns(f, estimator)]
+    found = [
+        (f.verdict, f.reason) for f in evidence.findings_on(k) if concerns(f, estimator, evidence.shares, k)
+    ]
     if evidence.estimates.verdict[name][k] != Verdict.RELIABLE:
         found += _from_numbers(evidence, k, estimator)
     found += _range_reasons(evidence, k, name)
@@ -30,7 +32,7 @@ def more_episodes(evidence: Evidence, k: int) -> int | None:
     estimator = ESTIMATORS[evidence.headlines[k]]
     if evidence.estimates.verdict[estimator.name][k] != Verdict.CAUTION:
         return None
-    limited = any(f.verdict and concerns(f, estimator) for f in evidence.findings_on(k))
+    limited = any(f.verdict and concerns(f, estimator, evidence.shares, k) for f in evidence.findings_on(k))
     if (
         limited
         or estimator.best
