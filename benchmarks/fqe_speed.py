@@ -3,7 +3,8 @@
 Each of our runs is a fresh process, so it includes compiling, and loading flax and optax.
 OPE_JAX_PEER_PYTHON, a Python that has d3rlpy, adds d3rlpy's FQE on the same log, for a few of the candidates
 and scaled to 16. It is given the step as an input and the time limit as an end, so that it estimates the same
-value, and is stopped with hindsight: as soon as its error is as low as ours, or else where it was lowest.
+value. It is stopped with hindsight, once its error stays as low as ours or as its own last one: a value that
+only passes through the truth has not arrived.
 """
 
 import argparse
@@ -69,7 +70,7 @@ def peer_curves(problem, which, updates):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer-fits", type=int, default=2)
-    parser.add_argument("--peer-updates", type=int, default=8000)
+    parser.add_argument("--peer-updates", type=int, default=16_000)
     args = parser.parse_args()
     problem = deterministic(SEED)
     which = ((np.arange(args.peer_fits) + 0.5) * COUNT / args.peer_fits).astype(int)
@@ -88,7 +89,8 @@ def main():
         return
     curves = peer_curves(problem, which, args.peer_updates)
     errors = error(curves[..., 1].T, which)
-    stop = int(np.argmax(errors <= max(bar, errors.min())))
+    worst_later = np.maximum.accumulate(errors[::-1])[::-1]
+    stop = int(np.argmax(worst_later <= max(bar, errors[-1])))
     total = COUNT * curves[:, stop, 0].mean()
     label = f"d3rlpy, {(stop + 1) * REPORT_EVERY:,} updates, {len(which)} fits scaled to {COUNT}"
     row(label, f"{total:.0f}", "", "", f"{errors[stop]:.1%}")

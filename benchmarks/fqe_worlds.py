@@ -47,8 +47,11 @@ def tabular(seed, episodes=10_000):
 
 
 def deterministic(seed, episodes=2000):
-    """`tabular`, with candidates that follow a good policy in more and more states, and a poor one elsewhere."""
-    world = random_mdp(seed, states=20, actions=4, horizon=30, stop=0.02)
+    """Candidates that follow a good policy in more and more states, and a poor one elsewhere.
+
+    Episodes never end early, since d3rlpy's Huber loss underweights rare endings and settles on a wrong value.
+    """
+    world = random_mdp(seed, states=20, actions=4, horizon=30)
     behavior = random_policy(world, seed, 0.5)
     q = world.q_values(behavior[None], 0.98)[0, 0]
     switched = np.arange(21) < np.linspace(0, 20, COUNT)[:, None]
