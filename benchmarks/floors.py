@@ -35,7 +35,7 @@ def against_kernel(label, episodes, scores, floor_label="`estimate`"):
     show(f"`evaluate`, {label}", warm, floor_label, floor, cold)
 
 
-def sepsis(count=20_000, candidates=16):
+def sepsis(count=20_000, candidates=32):
     world, expert, _ = icu_sepsis(Path(os.environ["OPE_JAX_DATA"], "icu_sepsis", "dynamics.npz"))
     sharper = expert**2 / (expert**2).sum(1, keepdims=True)
     policies = mixtures(expert, sharper, np.linspace(0, 0.3, candidates)).astype(np.float32)

@@ -1,5 +1,6 @@
 """Cumulative importance ratios in log space."""
 
+import jax
 import numpy as np
 
 from ope_jax.core.arrays import Array, namespace
@@ -11,7 +12,7 @@ INFINITE = 1e30
 
 LANES = 8  # rows a multiple of this wide keep exp in vector registers on a CPU
 DIRECT_WIDTH = 128  # up to here one triangular product is the fastest prefix sum
-CHUNK = 32
+CHUNKS = 32, 40, 48, 56, 64  # one that divides the row saves padding it
 
 
 def is_infinite(log_weight: Array) -> Array:
@@ -31,11 +32,13 @@ def prefix_sum(x: Array) -> Array:
         return np.cumsum(x, 1)
     if width <= DIRECT_WIDTH:
         return x @ np.triu(np.ones((width, width + -width % LANES), x.dtype))
-    padded = xp.pad(x, ((0, 0), (0, -width % CHUNK)))
-    within = prefix_sum(padded.reshape(-1, CHUNK)).reshape(count, -1, CHUNK)
-    chunks = within.shape[1]
-    before = prefix_sum(xp.pad(within[:, :-1, -1], ((0, 0), (1, 0))))[:, :chunks]
-    return (within + before[:, :, None]).reshape(count, -1)
+    # Long rows are cut into chunks. Each chunk's first entry takes in the total of those before it.
+    size = next((size for size in CHUNKS if width % size == 0), CHUNKS[0])
+    chunks = xp.pad(x, ((0, 0), (0, -width % size))).reshape(-1, size)
+    totals = (chunks @ np.ones(size, x.dtype)).reshape(count, -1)
+    before = prefix_sum(xp.pad(totals[:, :-1], ((0, 0), (1, 0))))[:, : totals.shape[1]]
+    chunks = jax.lax.dynamic_update_slice(chunks, chunks[:, :1] + before.reshape(-1, 1), (0, 0))
+    return prefix_sum(chunks).reshape(count, -1)
 
 
 def log_discounts(gamma: Array, width: int) -> Array:

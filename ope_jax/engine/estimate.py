@@ -16,7 +16,7 @@ from ope_jax.core.checks import check_confidence, check_count, check_gamma
 from ope_jax.core.episodes import Episodes, check_shapes
 from ope_jax.core.errors import InputError
 from ope_jax.core.scoring import check_candidate_shapes
-from ope_jax.engine.kernel import group_size, map_candidates, reduce_candidate
+from ope_jax.engine.kernel import group_size, lanes_for, map_candidates, reduce_candidate
 from ope_jax.estimators.plan import Plan, given_inputs
 from ope_jax.estimators.registry import choose_estimators
 from ope_jax.inference.estimates import Estimates, Reduced, conclude
@@ -100,7 +100,9 @@ def estimate_plan(
         )
         return totals, shares, spread.moments
 
-    totals, shares, moments = map_candidates(reduce, scores, group)
+    totals, shares, moments = map_candidates(
+        reduce, scores, group, lanes_for(len(scores.logp), rows.rewards.size)
+    )
     uncovered = None
     if scores.uncovered is not None:
         missed = block.xp.where(rows.lengths > 0, scores.uncovered, 0) @ block.row_weights

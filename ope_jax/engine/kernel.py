@@ -20,8 +20,8 @@ from ope_jax.estimators.importance import LAST
 from ope_jax.estimators.plan import Plan, rung_values
 
 # Candidates go through the kernel in groups of about this many cells. A CPU is fastest with one candidate
-# at a time, in cache, unless they are tiny; an accelerator wants few, large launches.
-CPU_CELLS = 2**14
+# at a time, in cache, unless they are small; an accelerator wants few, large launches.
+CPU_CELLS = 2**18
 ACCELERATOR_CELLS = 2**26
 
 
@@ -84,11 +84,26 @@ def _rung_influence(estimator: Estimator, columns: Columns, totals: Totals) -> A
 
 def group_size(cells: int) -> int:
     """How many candidates of `cells` cells each to reduce at once on the default back end."""
-    return max(1, (CPU_CELLS if jax.default_backend() == "cpu" else ACCELERATOR_CELLS) // cells)
+    if jax.default_backend() != "cpu":
+        return max(1, ACCELERATOR_CELLS // cells)
+    # A power of two: XLA leaves narrow rows unvectorised when it cannot split them evenly between threads.
+    return 1 << max(0, (CPU_CELLS // cells).bit_length() - 1)
 
 
-def map_candidates(function: Callable[[PyTree], PyTree], stacked: PyTree, group: int) -> PyTree:
-    """`function` over axis 0, `group` at a time: scratch memory follows `group`, not the number of candidates."""
+def lanes_for(count: int, cells: int) -> int:
+    """XLA spreads only large operations over a CPU's cores, so many small candidates go two abreast."""
+    return (
+        2 if jax.default_backend() == "cpu" and cells <= CPU_CELLS and count * cells >= 32 * CPU_CELLS else 1
+    )
+
+
+def map_candidates(
+    function: Callable[[PyTree], PyTree], stacked: PyTree, group: int, lanes: int = 1
+) -> PyTree:
+    """`function` over axis 0, `group` at a time: scratch memory follows `group`, not the number of candidates.
+
+    With `lanes` above 1, that many groups are in flight at once.
+    """
     count = len(jax.tree.leaves(stacked)[0])
     if namespace(stacked) is np:
         results = [function(jax.tree.map(lambda x, k=k: x[k], stacked)) for k in range(count)]
@@ -97,7 +112,7 @@ def map_candidates(function: Callable[[PyTree], PyTree], stacked: PyTree, group:
         return jax.vmap(function)(stacked)
     function = jax.checkpoint(function, prevent_cse=False)  # else a gradient stores every candidate's scratch
     if group == 1 or count == 1:
-        return jax.lax.map(function, stacked)
+        return _loop(function, stacked, lanes)
     # A round takes every `rounds`-th candidate, so that one sharded over `group` devices stays where it is.
     rounds = -(-count // group)
     if count % group:
@@ -109,5 +124,9 @@ def map_candidates(function: Callable[[PyTree], PyTree], stacked: PyTree, group:
         def pick(i: Array) -> PyTree:
             return jax.tree.map(lambda x: x.reshape(group, rounds, *x.shape[1:])[:, i], stacked)
 
-    results = jax.lax.map(lambda i: jax.vmap(function)(pick(i)), jnp.arange(rounds))
+    results = _loop(lambda i: jax.vmap(function)(pick(i)), jnp.arange(rounds), lanes)
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:])[:count], results)
+
+
+def _loop(function: Callable[[PyTree], PyTree], stacked: PyTree, lanes: int) -> PyTree:
+    return jax.lax.scan(lambda _, one: (None, function(one)), None, stacked, unroll=lanes)[1]

@@ -21,7 +21,7 @@ from ope_jax.estimators.plan import Plan
 # (plan, block, one candidate's scores, what is given for that candidate, what is given for the tile)
 Stage: TypeAlias = Callable[[Plan, Block, Scores, PyTree, PyTree], PyTree]
 
-CPU_CALL_CELLS = 2**21  # what is copied for one call is still in cache when the kernel reads it
+CPU_CALL_CELLS = 2**22  # enough candidates to share the work on the log itself
 ACCELERATOR_CALL_CELLS = 2**26
 NUMPY_CALL_CELLS = 2**18
 KEPT_BYTES = 2**27  # of staging memory between runs

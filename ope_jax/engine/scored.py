@@ -21,9 +21,11 @@ from ope_jax.engine.survey import Sampler, Survey, survey_batch
 
 T = TypeVar("T")
 
-SCORED_CELLS = 2**24  # candidates x steps scored at once
+SCORED_CELLS = 2**23  # candidates x steps scored at once
 CACHED_BYTES = 2**29  # scores up to this size are kept between passes; larger ones are worked out again
-CPU_TILE_CELLS = 2**21
+CPU_TILE_CELLS = (
+    1_150_000  # the kernel's scratch stays under 32 MB, above which it is mapped afresh each call
+)
 ACCELERATOR_TILE_CELLS = 2**24
 PER_EPISODE_CELLS = 2**23  # candidates x episodes in a tile, which bounds what the last pass returns
 COMPILE_JOB_CELLS = 2**22  # NumPy finishes a smaller job before XLA would have compiled it

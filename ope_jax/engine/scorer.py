@@ -27,6 +27,13 @@ OTHER_CANDIDATES = (
     "The given Q was fitted for other candidates. Doubly robust estimates still hold, but the direct "
     "method does not. Refit it: ope.fit_q(..., start=model)."
 )
+ENOUGH_EPISODES = 50  # the effective sample size from which products of ratios serve
+LEARNT_RATIOS = Finding(
+    "Its importance weights collapse, so it rests on learned state ratios, whose own error the interval leaves "
+    "out. Use it to shortlist; to compare it with confidence, log with a policy nearer to it.",
+    Verdict.CAUTION,
+    "marginal",
+)
 
 
 def count_candidates(candidates: Any) -> int:
@@ -106,7 +113,8 @@ def fit_scorer(sample: Steps, candidates: Any, options: ModelOptions) -> Scorer:
     if not isinstance(candidates, Scores):
         scorer.chooser = Chooser.of(sample, candidates, options.seed)
         scorer.chooser.check(sample, candidates)
-    if _lacks_propensities(sample):
+    direct_only = isinstance(candidates, Scores) and candidates.q is not None and sample.actions is None
+    if _lacks_propensities(sample) and not direct_only:
         _add_propensities(scorer, sample, options)
     if scorer.chooser is None or not needs_fit(sample, candidates, options):
         return scorer
@@ -195,13 +203,18 @@ def _add_state_ratios(
     scorer: Scorer, sample: Steps, candidates: Any, chooser: Chooser, options: ModelOptions
 ) -> None:
     """A network where products of ratios collapse. Elsewhere those products serve, and need no fit."""
-    from ope_jax.models.ratios import fit_state_ratios, past_ratios, weights_collapse
+    from ope_jax.models.ratios import effective_shares, fit_state_ratios, past_ratios
 
-    if can_fold(sample, options.seed) and weights_collapse(sample, candidates, chooser):
-        fitted = fit_state_ratios(sample, candidates, chooser, options)
-        scorer.state_ratios = lambda steps, _: fitted(steps)
-    else:
+    shares = effective_shares(sample, candidates, chooser)
+    enough = shares * len(sample.lengths) >= ENOUGH_EPISODES
+    if not can_fold(sample, options.seed) or (enough | np.isnan(shares)).all():
         scorer.state_ratios = past_ratios
+        return
+    fitted = fit_state_ratios(sample, candidates, chooser, options)
+    scorer.state_ratios = lambda steps, _: fitted(steps)
+    scorer.findings.append(LEARNT_RATIOS)
+    # Where the products are enough, an interval that holds is worth more than a narrower one that may not.
+    scorer.headline = dict.fromkeys(np.flatnonzero(enough).tolist(), "wdr") | scorer.headline
 
 
 def _explain_smoothing(scorer: Scorer, chooser: Chooser) -> None:

@@ -46,8 +46,10 @@ class Tile:
         else:
             width = min(self.shape[1], source.shape[1])
             first, last = self.episodes[[0, -1]]
-            rows = slice(first, last + 1) if last - first + 1 == count else self.episodes
-            out[:count, :width] = source[rows, :width]
+            if last - first + 1 == count:
+                out[:count, :width] = source[first : last + 1, :width]
+            else:
+                out[:count, :width] = _take_rows(source[:, :width], self.episodes)
         return out
 
     def per_episode(self, source: np.ndarray, dtype: np.typing.DTypeLike) -> np.ndarray:
@@ -79,6 +81,13 @@ class Tile:
         rate = np.ones(self.shape[1], dtype)
         rate[: censor.longest] = censoring.logging_rate(censor.ends)[: len(rate)]
         return rows._replace(censored=self.per_episode(_censored(steps, censor), bool), logging_rate=rate)
+
+
+def _take_rows(source: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`source[rows]`. NumPy gathers short rows sooner when each is one opaque item."""
+    if source.strides[1] != source.itemsize:
+        return source[rows]
+    return source.view(f"V{source[0].nbytes}")[:, 0][rows, None].view(source.dtype)
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -128,7 +137,11 @@ def _shape(rows: int, width: int) -> tuple[int, int]:
     ]
     if fitting:
         return min(fitting)[1:]
-    shape = int(rows * HEADROOM), padded_width(width)
+    roomy = int(rows * HEADROOM)
+    shape = (
+        roomy + -roomy % (16 if rows > 64 else 1),
+        padded_width(width),
+    )  # rows that split evenly between threads
     _shapes.add(shape)
     return shape
 

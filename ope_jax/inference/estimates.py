@@ -119,7 +119,8 @@ def _weights_verdict(estimator: Estimator, plan: Plan, reduced: Reduced, measure
     elif estimator.check:
         at = plan.quantities.index(estimator.check)
         sums = reduced.totals[estimator.check.parts[0].weights.name]
-        balanced = verdicts.weights_balance(measured.value[..., at], measured.stderr[..., at])
+        mean = measured.value[..., at], measured.stderr[..., at]
+        balanced = verdicts.weights_balance(*mean) & ~verdicts.weights_collapse(*mean)
         rules += [
             (~(balanced & measured.finite[..., at]), Verdict.UNRELIABLE),
             (sums.weight[..., -1] == 0, Verdict.NO_OVERLAP),

@@ -7,6 +7,7 @@ RELIABLE_DF = 10.0
 CAUTION_DF = 4.0
 WEIGHT_SIGMAS = 3.0
 WEIGHT_SLACK = 1e-4
+COLLAPSED = 3**-0.5  # the mean weight's standard error, relative to it
 UNCOVERED_CAUTION = 1e-4
 UNCOVERED_UNSUPPORTED = 0.01
 FLAT = 1e-6  # spread between episodes, relative to the value, that is only float32 rounding
@@ -15,6 +16,15 @@ FLAT = 1e-6  # spread between episodes, relative to the value, that is only floa
 def weights_balance(mean_weight: Array, stderr: Array) -> Array:
     """Weights have mean 1. If the log says otherwise, it lacks the episodes that matter most."""
     return abs(mean_weight - 1) <= WEIGHT_SIGMAS * stderr + WEIGHT_SLACK
+
+
+def weights_collapse(mean_weight: Array, stderr: Array) -> Array:
+    """Whether the effective sample size is under about 3.
+
+    A lone weight passes the test of the mean, since it inflates the standard error as much, and an estimate
+    normalised by it shows no spread.
+    """
+    return stderr > COLLAPSED * mean_weight
 
 
 def is_flat(value: Array, stderr: Array, units: Array) -> Array:

@@ -28,7 +28,6 @@ TRACE_DECAY = 0.7
 MOST_LOG = 5.0  # a state this much likelier than in the log is too rare there to be learnt
 MOST_TARGET = 1e3
 ROUNDS = 24
-HEALTHY_SHARE = 0.2  # of episodes that the last weights effectively keep; above it, state ratios gain little
 CHECK_CELLS = 32  # as if each ratio were this many numbers, which keeps that check quick
 
 
@@ -118,13 +117,13 @@ def past_ratios(steps: Steps, ratios: np.ndarray) -> np.ndarray:
     return past
 
 
-def weights_collapse(steps: Steps, candidates: Any, chooser: Chooser) -> bool:
-    """Whether any candidate's products of ratios rest on few episodes, which state ratios could help."""
+def effective_shares(steps: Steps, candidates: Any, chooser: Chooser) -> np.ndarray:
+    """[K] the share of the episodes that products of ratios effectively keep; NaN for a broken candidate."""
     steps, candidates = thinned(steps, candidates, CHECK_CELLS * len(chooser.kinds), chooser.seed)
     ratios = log_ratios(chooser.scores(steps, candidates).logp, steps.behavior_logp)
     ratios[:, last_steps(steps)] = 0  # the last action is weighted either way
     with np.errstate(invalid="ignore"):
         last = np.add.reduceat(ratios, steps.starts, 1)
-        last = last[~broken(last).any(1)]
         weights = np.exp(last - last.max(1, keepdims=True))
-        return not (weights.mean(1) ** 2 >= HEALTHY_SHARE * (weights**2).mean(1)).all()
+        shares = np.nan_to_num(weights.mean(1) ** 2 / (weights**2).mean(1))
+    return np.where(broken(last).any(1), np.nan, shares)

@@ -3,7 +3,7 @@
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from ope_jax.report.text import printable, numbers
+from ope_jax.report.text import numbers, printable
 
 Child = Element | str | None
 

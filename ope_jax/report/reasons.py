@@ -19,7 +19,8 @@ def reasons(evidence: Evidence, k: int, name: str) -> list[str]:
     found = [
         (f.verdict, f.reason) for f in evidence.findings_on(k) if concerns(f, estimator, evidence.shares, k)
     ]
-    if evidence.estimates.verdict[name][k] != Verdict.RELIABLE:
+    explained = any(verdict == Verdict.UNSUPPORTED for verdict, _ in found)
+    if evidence.estimates.verdict[name][k] != Verdict.RELIABLE and not explained:
         found += _from_numbers(evidence, k, estimator)
     found += _range_reasons(evidence, k, name)
     ordered = list(dict.fromkeys(reason for _, reason in sorted(found, key=lambda pair: -pair[0])))
@@ -90,6 +91,10 @@ def _weight_reasons(evidence: Evidence, k: int, estimator: Estimator) -> list[tu
             )
             cause = low if probe.value[k] < 1 else high
             found.append((Verdict.UNRELIABLE, f"Its {which} average {probe.value[k]:.3g}, not 1: {cause}"))
+        elif verdicts.weights_collapse(probe.value[k], probe.stderr[k]):
+            found.append(
+                (Verdict.UNRELIABLE, f"Two or three episodes hold nearly all of its weight.{NEARER}")
+            )
     return found
 
 

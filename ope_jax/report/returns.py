@@ -10,7 +10,7 @@ from ope_jax.core.verdict import Verdict
 from ope_jax.inference.distribution import ReturnDistribution, return_distribution
 from ope_jax.inference.evidence import Evidence
 from ope_jax.report.summary import plain
-from ope_jax.report.text import printable, numbers
+from ope_jax.report.text import numbers, printable
 
 TAIL = 0.1
 

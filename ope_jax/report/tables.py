@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element
 
 from ope_jax.report.markup import Child, badge, estimate, tag
 from ope_jax.report.ranking import ranked
-from ope_jax.report.text import estimator_label, ends
+from ope_jax.report.text import ends, estimator_label
 
 VISIBLE = 30  # rows before the fold
 DETAILED = 50  # rows that open; the rest have their headline and reasons

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -153,3 +154,21 @@ def test_bad_shapes_are_named():
         ope.estimate(episodes, ope.Scores(scores.logp[0]), gamma=0.9)
     with pytest.raises(ope.InputError, match=r"lengths has shape \(19,\)"):
         ope.estimate(replace(episodes, lengths=episodes.lengths[1:]), scores, gamma=0.9)
+
+
+def test_new_values_and_discounts_are_not_traced_again():
+    call = jax.jit(chex.assert_max_traces(lambda log, gamma: ope.estimate(*log, gamma=gamma), n=1))
+    for seed, gamma in enumerate([0.5, 0.9]):
+        log = random_log(seed)
+        chex.assert_trees_all_close(
+            call(log, gamma).value["wdr"][0], reference(*log, 0, gamma)["wdr"], rtol=1e-4
+        )
+
+
+def test_candidates_two_abreast_match_loops():
+    episodes, scores = random_log(0, count=101, horizon=30, candidates=5)
+    many = jax.tree.map(lambda x: np.tile(x.astype("float32"), (601, 1, 1)), scores)
+    found = ope.estimate(episodes, many, gamma=0.9, estimators=["wdr"]).value["wdr"]
+    np.testing.assert_allclose(
+        found.reshape(601, 5), [[reference(episodes, scores, k, 0.9)["wdr"] for k in range(5)]] * 601, 1e-4
+    )

@@ -146,3 +146,15 @@ def test_an_estimate_outside_the_logged_returns_is_explained():
     ]["dr"]
     assert found["value"] == pytest.approx(-0.8)
     assert any("outside the range of the logged returns" in reason for reason in found["reasons"])
+
+
+def test_one_episode_holding_all_the_weight_is_unreliable(run):
+    result = run(*from_ratios([[60.0]] + [[1e-9]] * 49, [[r] for r in range(50)]))
+    assert [result.verdict[name][0] for name in WEIGHTED] == [ope.Verdict.UNRELIABLE] * 4
+
+
+def test_a_model_alone_gives_the_direct_method(run):
+    episodes, scores = from_ratios([[1]] * 30, [[r] for r in range(30)], *[[[v] for v in range(30)]] * 2)
+    result = run(ope.Episodes(episodes.rewards, episodes.lengths), scores)
+    assert list(result.value) == ["dm"] and result.value["dm"][0] == pytest.approx(14.5)
+    assert result.verdict["dm"][0] == ope.Verdict.CAUTION

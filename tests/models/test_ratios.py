@@ -4,7 +4,7 @@ import pytest
 from ope_jax.core.steps import pack
 from ope_jax.models.choices import Chooser
 from ope_jax.models.config import ModelOptions
-from ope_jax.models.ratios import fit_state_ratios, past_ratios, weights_collapse
+from ope_jax.models.ratios import effective_shares, fit_state_ratios, past_ratios
 from ope_jax.worlds.linear import linear_policies, linear_world
 
 WORLD = linear_world(2, horizon=15)
@@ -33,8 +33,8 @@ def test_learned_ratios_approach_the_exact_ones():
     exact = density(TARGET, 0.6) / density(BEHAVIOR, 0.8)
     found = np.exp(fit_state_ratios(steps, policies, chooser, ModelOptions(1.0))(steps)[0])
     assert np.abs(found - exact).mean() < 0.4 * np.abs(1 - exact).mean()
-    assert weights_collapse(steps, policies, chooser)
-    assert not weights_collapse(steps, linear_policies(BEHAVIOR[None] * 1.1, 0.8), chooser)
+    assert effective_shares(steps, policies, chooser).min() < 0.2
+    assert effective_shares(steps, linear_policies(BEHAVIOR[None] * 1.1, 0.8), chooser).min() > 0.2
 
 
 def test_past_ratios_stop_at_the_start_of_each_episode():

@@ -11,6 +11,7 @@ import pytest
 
 import ope_jax as ope
 from benchmarks.screenshot import chromium, find_chromium
+from ope_jax.estimators.registry import ESTIMATORS
 from ope_jax.report.text import ends, numbers
 from tests.report.samples import AWKWARD, MAKERS, report
 
@@ -142,9 +143,7 @@ def test_the_manual_names_every_key():
 
     summary = report("three").to_dict()
     manual = (Path(__file__).parents[2] / "docs" / "reports.md").read_text("utf-8")
-    assert {
-        key for key in keys(summary) - set(summary["candidates"][0]["estimates"]) if f"`{key}`" not in manual
-    } == set()
+    assert {key for key in keys(summary) - set(ESTIMATORS) if f"`{key}`" not in manual} == set()
 
 
 # The page may run no script, so it is measured from a page that frames it.
