@@ -69,7 +69,7 @@ class View:
     def log_ratio(self) -> Array:
         """log(pi / mu), 0 on padding; about ZERO where pi = 0, and INFINITE where only mu = 0."""
         xp, logp = self.xp, self.scores.logp
-        difference = xp.where(logp <= ZERO, ZERO, logp - self.block.rows.behavior_logp)
+        difference = xp.where(logp <= ZERO, ZERO, xp.maximum(logp, ZERO) - self.block.rows.behavior_logp)
         return xp.minimum(xp.where(self.block.real, difference, 0), INFINITE)
 
     @cached_property

@@ -100,9 +100,7 @@ def estimate_plan(
         )
         return totals, shares, spread.moments
 
-    totals, shares, moments = map_candidates(
-        reduce, scores, group, lanes_for(len(scores.logp), rows.rewards.size)
-    )
+    totals, shares, moments = map_candidates(reduce, scores, group, lanes_for(rows.rewards.size))
     uncovered = None
     if scores.uncovered is not None:
         missed = block.xp.where(rows.lengths > 0, scores.uncovered, 0) @ block.row_weights

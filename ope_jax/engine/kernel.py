@@ -90,11 +90,9 @@ def group_size(cells: int) -> int:
     return 1 << max(0, (CPU_CELLS // cells).bit_length() - 1)
 
 
-def lanes_for(count: int, cells: int) -> int:
-    """XLA spreads only large operations over a CPU's cores, so many small candidates go two abreast."""
-    return (
-        2 if jax.default_backend() == "cpu" and cells <= CPU_CELLS and count * cells >= 32 * CPU_CELLS else 1
-    )
+def lanes_for(cells: int) -> int:
+    """XLA spreads only large operations over a CPU's cores, so small candidates go two abreast."""
+    return 2 if jax.default_backend() == "cpu" and cells <= CPU_CELLS else 1
 
 
 def map_candidates(

@@ -12,6 +12,7 @@ import numpy as np
 from ope_jax.core.arrays import Array, constant, divide, sum_by
 from ope_jax.core.block import Block, View
 from ope_jax.core.candidates import Scores, map_logged
+from ope_jax.core.censoring import too_many_unseen
 from ope_jax.core.checks import check_confidence, check_count, check_gamma
 from ope_jax.core.episodes import Episodes
 from ope_jax.core.errors import InputError
@@ -195,13 +196,16 @@ def _merge(left: Running, right: Running) -> Running:
 
 
 @partial(jax.jit, static_argnums=1)
+@jax.default_matmul_precision("highest")
 def _result(state: Running, confidence: float) -> Estimates:
     summary, counts, dtype = state.summary, state.counts, state.summary.gram.dtype
     units, weight = state.episodes.astype(dtype), episode_count(summary.totals)
-    reduced = Reduced(summary.totals, {}, summary.moments, units, divide(counts.uncovered, weight))
-    found = conclude(state.plan, reduced, jnp.asarray(state.gamma, dtype), confidence)
     # Each batch took its longest episode for the time limit. Longer ones in other batches show that it was not.
     outlasted = jnp.cumsum(counts.lengths[::-1])[::-1] > counts.lengths
+    unseen = jnp.where(outlasted, 0, counts.stranded) @ state.gamma ** jnp.arange(len(outlasted))
+    cut_short = too_many_unseen(divide(unseen, weight), units)
+    reduced = Reduced(summary.totals, {}, summary.moments, units, divide(counts.uncovered, weight), cut_short)
+    found = conclude(state.plan, reduced, jnp.asarray(state.gamma, dtype), confidence)
     errors = divide(jnp.where(outlasted, counts.stranded, 0).sum(), weight) * jnp.sqrt(units)
     best = jnp.where(errors > STRANDED_ERRORS, Verdict.UNRELIABLE.value, Verdict.RELIABLE.value)
     return replace(found, verdict={name: jnp.maximum(x, best) for name, x in found.verdict.items()})
