@@ -1,19 +1,18 @@
-"""Log files of any size, written by DuckDB so that this process stays small."""
+"""Log files of any size, in the format that the path's ending names."""
 
-import duckdb
+from ope_jax.logs.database import connect, literal
 
 
-def write_table(path, steps, candidates, horizon=20):
-    """Episodes of `horizon` steps with two actions, in the format that the path's ending names."""
-    columns = ", ".join(
-        f"(0.5 + {0.05 * (k + 1) / candidates} * (2 * action - 1))::FLOAT AS prob_c{k}"
-        for k in range(candidates)
+def write_table(path, rows, candidates, horizon=20, shuffled=False, text=False):
+    """Episodes of `horizon` steps with four actions, and candidates near the uniform logging policy."""
+    i = f"(range * 2654435761 % {rows})" if shuffled else "range"
+    episode, action = f"{i} // {horizon}", "(hash(range) % 4)::INTEGER"
+    if text:
+        episode, action = f"'run-' || ({episode})", f"['up', 'down', 'left', 'right'][{action} + 1]"
+    probs = "".join(f", round(0.2 + 0.1 * random(), 4) AS prob_c{k}" for k in range(candidates))
+    connect().execute(
+        f"COPY (SELECT {episode} AS episode, {i} % {horizon} AS step, {action} AS action, "
+        f"round(random(), 4) AS reward, 0.25::DOUBLE AS behavior_prob{probs} FROM range({rows})) "
+        f"TO {literal(str(path))}"
     )
-    with duckdb.connect(config={"memory_limit": "400MB"}) as database:
-        database.execute("SET enable_progress_bar = false")
-        database.execute(
-            f"""COPY (SELECT i // {horizon} AS episode, i % {horizon} AS step, (hash(i) % 2)::INT AS action,
-                (action + (hash(-i - 1) % 1000) / 500)::FLOAT AS reward, 0.5::FLOAT AS behavior_prob, {columns}
-                FROM range({steps}) AS rows(i)) TO '{path}'"""
-        )
     return path

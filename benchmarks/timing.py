@@ -1,6 +1,5 @@
 """What every benchmark shares: timing in bursts, peak memory, and a table to print."""
 
-import os
 import platform
 import resource
 import subprocess
@@ -8,6 +7,16 @@ import sys
 import time
 
 import jax
+
+MAXRSS_MEGABYTE = 2**20 if sys.platform == "darwin" else 2**10
+# The system counts a parent's memory into a child's peak, so children are started from a small launcher.
+LAUNCHER = """
+import os, subprocess, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0)
+print(time.perf_counter() - start, usage.ru_maxrss)
+sys.exit(bool(status))
+"""
 
 
 def once(call):
@@ -25,11 +34,7 @@ def best(call, repeats=5):
 
 def peak_megabytes():
     """The most memory that this process has held."""
-    return _megabytes(resource.getrusage(resource.RUSAGE_SELF))
-
-
-def _megabytes(usage):
-    return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / MAXRSS_MEGABYTE
 
 
 def header(*columns):
@@ -45,12 +50,10 @@ def row(*cells):
 
 def run_process(*command):
     """Seconds, peak megabytes and output of a fresh Python process with these arguments."""
-    start = time.perf_counter()
-    with subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE, text=True) as process:
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, command
-    return time.perf_counter() - start, _megabytes(usage), output
+    launch = [sys.executable, "-c", LAUNCHER, sys.executable, *map(str, command)]
+    *output, measures = subprocess.check_output(launch, text=True).splitlines()
+    seconds, peak = map(float, measures.split())
+    return seconds, peak / MAXRSS_MEGABYTE, "\n".join(output)
 
 
 def _cell(value):

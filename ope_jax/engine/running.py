@@ -203,7 +203,7 @@ def _result(state: Running, confidence: float) -> Estimates:
     # Each batch took its longest episode for the time limit. Longer ones in other batches show that it was not.
     outlasted = jnp.cumsum(counts.lengths[::-1])[::-1] > counts.lengths
     unseen = jnp.where(outlasted, 0, counts.stranded) @ state.gamma ** jnp.arange(len(outlasted))
-    cut_short = too_many_unseen(divide(unseen, weight), units)
+    cut_short = too_many_unseen(divide(unseen, weight[0]), units)
     reduced = Reduced(summary.totals, {}, summary.moments, units, divide(counts.uncovered, weight), cut_short)
     found = conclude(state.plan, reduced, jnp.asarray(state.gamma, dtype), confidence)
     errors = divide(jnp.where(outlasted, counts.stranded, 0).sum(), weight) * jnp.sqrt(units)
