@@ -95,7 +95,7 @@ def _unpad(padded: np.ndarray, lengths: np.ndarray, axis: int) -> np.ndarray:
     count, horizon = padded.shape[axis : axis + 2]
     flat = padded.reshape(*padded.shape[:axis], count * horizon, *padded.shape[axis + 2 :])
     if lengths.sum() == count * horizon:
-        return flat
+        return np.ascontiguousarray(flat) if flat.ndim == 1 else flat
     return flat.take(spans(np.arange(count) * horizon, lengths), axis)
 
 

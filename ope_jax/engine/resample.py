@@ -50,7 +50,7 @@ def resample(log: ScoredLog, plan: Plan, shares: dict[str, Array], draws: int) -
         salts = hash_ids(np.arange(first, first + size), seed + 2)
 
         def counts(tile: Tile, salts: np.ndarray = salts) -> Array:
-            units = tile.per_episode(hash_ids(tile.steps.units, seed + 3), np.uint32)
+            units = hash_ids(tile.per_episode(tile.steps.units, np.int64), seed + 3)
             if not tile.compiled:
                 return poisson_counts(salts, units, np.float64)
             return _compiled_counts(salts, units, device_float())

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ope_jax.core.arrays import PyTree, device_float
-from ope_jax.core.candidates import Scores
+from ope_jax.core.candidates import Scores, map_logged
 from ope_jax.core.checks import check_steps, is_discrete, require, require_log_probabilities, step_place
 from ope_jax.core.errors import InputError
 from ope_jax.engine import tiles
@@ -125,6 +125,8 @@ class ScoredLog:
                     and steps.behavior_logp is not batch.steps.behavior_logp
                 ):
                     self.exact_weights = False
+                # Gathering from a strided array would copy all of it for every tile.
+                scores = map_logged(scores, lambda x: np.ascontiguousarray(x) if x.ndim == 2 else x)
                 scored = replace(batch, steps=steps, candidates=scores)
                 size += 0 if given else sum(leaf.nbytes for leaf in jax.tree.leaves(scores))
                 cache = [*cache, scored] if cache is not None and size <= CACHED_BYTES else None

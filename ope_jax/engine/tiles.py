@@ -29,6 +29,7 @@ class Tile:
     steps: Steps
     episodes: np.ndarray  # rows of `steps`, rising
     shape: tuple[int, int]
+    censored: np.ndarray | None  # [N] of the whole batch
     compiled: bool  # else it is small enough to reduce with NumPy sooner than XLA could compile
 
     @cached_property
@@ -76,11 +77,11 @@ class Tile:
             weights,
             np.asarray(gamma, dtype),
         )
-        if censor is None:
+        if censor is None or self.censored is None:
             return rows
         rate = np.ones(self.shape[1], dtype)
         rate[: censor.longest] = censoring.logging_rate(censor.ends)[: len(rate)]
-        return rows._replace(censored=self.per_episode(_censored(steps, censor), bool), logging_rate=rate)
+        return rows._replace(censored=self.per_episode(self.censored, bool), logging_rate=rate)
 
 
 def _take_rows(source: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -102,7 +103,8 @@ def cut(
     steps: Steps, censor: Survey | None, most_cells: int, most_rows: int, compile_from: float
 ) -> Iterator[Tile]:
     """Tiles of at most about `most_cells` cells; those of `compile_from` cells or more get compiled shapes."""
-    extents = steps.lengths if censor is None else steps.lengths + _censored(steps, censor)
+    censored = None if censor is None else _censored(steps, censor)
+    extents = steps.lengths if censored is None else steps.lengths + censored
     for episodes in _by_length(extents, most_cells, compile_from):
         width = int(extents[episodes].max())
         compiled = len(episodes) * width >= compile_from
@@ -110,7 +112,9 @@ def cut(
         rows = math.ceil(len(episodes) / math.ceil(len(episodes) / max(1, fit)))
         for start in range(0, len(episodes), rows):
             part = episodes[start : start + rows]
-            yield Tile(steps, part, _shape(rows, width) if compiled else (len(part), width), compiled)
+            yield Tile(
+                steps, part, _shape(rows, width) if compiled else (len(part), width), censored, compiled
+            )
 
 
 def _censored(steps: Steps, survey: Survey) -> np.ndarray:
