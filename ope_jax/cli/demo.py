@@ -25,6 +25,8 @@ INTRODUCTION = f"""\
 A simulated task: 12 states, 4 actions, up to {HORIZON} steps. The logging policy never takes the last action.
 Each candidate moves part of the way from the logging policy to another: 'better 20%' goes a fifth of the way
 to a good one, and 'untried' goes to the action never logged. The true values come from solving the task.
+ESS is the effective number of episodes behind the weights. 'by' names the estimator: wdr corrects a model by
+whole histories, and mdr by states alone, which holds up where the ESS does not.
 """
 
 

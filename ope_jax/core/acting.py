@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ope_jax.core.arrays import Array, PyTree, namespace
+from ope_jax.core.arrays import Array, PyTree, log, namespace
+from ope_jax.core.checks import ROUNDING, SUM_TOLERANCE
 from ope_jax.core.distributions import (
     Categorical,
     Deterministic,
@@ -62,7 +63,7 @@ def distribution(policy: Policy, rows: Rows, bandwidth: Array | None) -> Any:
     """The policy's output as a distribution over the available actions, its shape checked."""
     output = policy(rows.observations)
     if isinstance(output, (jax.Array, np.ndarray)):
-        output = Categorical(output)
+        output = Categorical(_as_logits(output))
     if isinstance(output, Deterministic):
         output = _deterministic(output, rows, bandwidth)
     elif not isinstance(output, (Categorical, Greedy, Gaussian)):
@@ -79,6 +80,17 @@ def distribution(policy: Policy, rows: Rows, bandwidth: Array | None) -> Any:
     if rows.action_mask is not None:
         raise InputError("the log has an action_mask, which needs logits or a deterministic discrete action.")
     return output
+
+
+def _as_logits(output: Array) -> Array:
+    """Logits as they are, and probabilities by their logs: no network's logits are all distributions by chance."""
+    coarse = jnp.issubdtype(output.dtype, jnp.floating) and output.dtype.itemsize < 4
+    output = floats(output)
+    if output.ndim < 2:
+        return output
+    sums_to_one = jnp.abs(output.sum(-1) - 1) <= (SUM_TOLERANCE if coarse else 10 * ROUNDING)
+    probabilities = (output >= 0).all() & sums_to_one.all()
+    return jnp.where(probabilities, log(jnp.where(probabilities, output, 1)), output)
 
 
 def _deterministic(output: Deterministic, rows: Rows, bandwidth: Array | None) -> Any:
@@ -115,7 +127,8 @@ def _available(logits: Array, rows: Rows) -> Array:
     if logits.ndim < 2 or not _same_actions(logits.shape[:-1], rows.actions.shape):
         raise InputError(
             f"its logits have shape {logits.shape} for actions of shape {rows.actions.shape}; expected one "
-            "more axis, over the choices. Wrap an action itself in ope.Deterministic or ope.Gaussian."
+            "more axis, over the choices. Log actions as indices, not one-hot, and wrap a returned action in "
+            "ope.Deterministic or ope.Gaussian."
         )
     for name in ("action_mask", "behavior_probs"):
         given = getattr(rows, name)
@@ -170,9 +183,20 @@ def _kinds(policies: Policies, rows: Rows) -> list[Kind]:
     except Exception as error:
         stacked = not isinstance(policies.apply, tuple)
         who = "the candidates" if stacked else f"candidate {len(kinds)}"
-        hint = f"\n{STACK_HINT}" if stacked and not isinstance(error, InputError) else ""
-        raise InputError(f"Cannot run {who} on a batch of {TRIAL_BATCH} steps: {error}{hint}") from error
+        hint = "" if isinstance(error, InputError) else f"\n{_call_made(policies, rows)}"
+        raise InputError(
+            f"Cannot run {who} on a trial batch of {TRIAL_BATCH} steps: {error}{hint}"
+        ) from error
     return kinds
+
+
+def _call_made(policies: Policies, rows: Rows) -> str:
+    """What the user's function was given, which its own error rarely says."""
+    seen = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", rows.observations)
+    if isinstance(policies.apply, tuple):
+        return f"It was called as function(observations), with no parameters, on {seen}."
+    keys = f", whose keys are {list(policies.params)[:5]}," if isinstance(policies.params, dict) else ""
+    return f"It was called with one candidate's parameters{keys} and observations {seen}. {STACK_HINT}"
 
 
 def _kind(chosen: Any, rows: Rows) -> Kind:

@@ -10,6 +10,7 @@ from ope_jax.core.errors import InputError
 
 PER_STEP = ("rewards", "behavior_logp", "actions", "observations", "behavior_probs", "action_mask")
 PER_EPISODE = ("lengths", "weights", "terminated", "truncated", "final_observations", "clusters")
+UNPACK_HINT = "from_rollout and from_buffer return a pair: episodes, left_out = ope.from_rollout(...)."
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,15 @@ def require_shape(name: str, tree: PyTree, lead: tuple[int, ...], form: str, ran
         if shape[: len(lead)] != lead or rank not in (None, len(shape)):
             raise InputError(
                 f"{name}{jax.tree_util.keystr(path)} has shape {shape}; "
-                f"expected {form}, starting with {lead}."
+                f"expected {form}, starting with {lead} to match rewards."
             )
 
 
 def check_shapes(episodes: Episodes) -> None:
     """Refuse fields whose shapes disagree. Safe under `jit`."""
     if not isinstance(episodes, Episodes):
-        raise InputError(f"Expected ope.Episodes, got {type(episodes).__name__}.")
+        found = f"Expected ope.Episodes, got {type(episodes).__name__}."
+        raise InputError(UNPACK_HINT if hasattr(episodes, "left_out") else found)
     shape = np.shape(episodes.rewards)
     if len(shape) != 2:
         raise InputError(f"rewards has shape {shape}; expected [episodes, steps].")

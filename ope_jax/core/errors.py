@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class InputError(ValueError):
@@ -13,3 +15,14 @@ def suggest(word: str, known: Iterable[str]) -> str:
     names = list(known)
     near = get_close_matches(word, names, n=1)
     return f"did you mean {near[0]!r}?" if near else f"choose from {', '.join(names)}."
+
+
+def optional(module: str, extra: str) -> Any:
+    """Import a library that comes with one of the package's extras."""
+    try:
+        return import_module(module)
+    except ImportError:
+        library = module.partition(".")[0]
+        raise InputError(
+            f'This needs {library}: pip install {library}, or in the checkout pip install ".[{extra}]"'
+        ) from None

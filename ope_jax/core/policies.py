@@ -1,7 +1,8 @@
 """Candidates as functions of the observation."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from os import PathLike
 from typing import Any
 
 import jax
@@ -11,9 +12,7 @@ import numpy as np
 from ope_jax.core.arrays import PyTree, namespace
 from ope_jax.core.errors import InputError
 
-STACK_HINT = (
-    "For a list of checkpoints, or just one, use ope.Policies.from_checkpoints(apply, [params, ...])."
-)
+STACK_HINT = "If they are not stacked yet, use ope.Policies.from_checkpoints(apply, [params, ...])."
 Policy = Callable[[PyTree], Any]
 
 
@@ -32,7 +31,16 @@ class Policies:
     @classmethod
     def from_checkpoints(cls, apply: Callable[..., Any], checkpoints: Sequence[PyTree]) -> "Policies":
         """One network, and a list of parameter trees for it."""
+        if isinstance(checkpoints, Mapping):
+            raise InputError(
+                "checkpoints is a dict: pass a list, as [params] for one or list(by_name.values())."
+            )
         checkpoints = list(checkpoints)
+        if any(isinstance(leaf, (str, bytes, PathLike)) for leaf in jax.tree.leaves(checkpoints)):
+            raise InputError(
+                "A checkpoint holds text or bytes, not arrays. Load a file first, as with "
+                "flax.serialization.msgpack_restore(path.read_bytes())."
+            )
         if not checkpoints:
             raise InputError("There are no candidates: the list of checkpoints is empty.")
         for index, checkpoint in enumerate(checkpoints[1:], 1):

@@ -10,9 +10,10 @@ import numpy as np
 
 from ope_jax.core.candidates import ActionProbs, Scores, map_logged
 from ope_jax.core.checks import require, require_indices
-from ope_jax.core.episodes import Episodes, check_shapes
+from ope_jax.core.episodes import UNPACK_HINT, Episodes, check_shapes
 from ope_jax.core.errors import InputError
 from ope_jax.core.log import Log
+from ope_jax.core.rollouts import Cut
 from ope_jax.core.scoring import check_candidate_shapes
 from ope_jax.core.steps import Steps, join, pack
 
@@ -60,6 +61,12 @@ class Source:
     """The log, to be gone through as often as needed."""
 
     def __init__(self, log: Any, candidates: Any, all_hosts: bool = False) -> None:
+        if isinstance(log, Cut):
+            raise InputError(UNPACK_HINT)
+        if isinstance(log, Episodes) and any(
+            isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((log, candidates))
+        ):
+            raise InputError("evaluate runs on the host. Under jit, vmap, grad or scan, use ope.estimate.")
         self.in_memory = isinstance(log, (Episodes, Log))
         if not self.in_memory and (
             isinstance(log, (str, dict)) or hasattr(log, "columns") or not isinstance(log, Iterable)
@@ -104,7 +111,13 @@ def _batch(log: Any, candidates: Any, first_place: int) -> Batch:
         batch = Batch(_checked_pack(log), candidates, width=np.shape(log.rewards)[1])
     elif isinstance(log, Log):
         own = candidates is None
-        batch = Batch(log.steps, log.step_candidates, log.ids, log.names if own else (), log.notes)
+        batch = Batch(
+            log.steps,
+            log.step_candidates,
+            log.ids,
+            log.names if own else (),
+            log.notes + _numbering(log, candidates),
+        )
     else:
         raise InputError(
             f"A batch is a {type(log).__name__}: give ope.Episodes, a Log, or an (episodes, candidates) pair; "
@@ -120,9 +133,20 @@ def _batch(log: Any, candidates: Any, first_place: int) -> Batch:
     batch = replace(batch, steps=steps, candidates=batch.candidates if candidates is None else candidates)
     if not steps.lengths.all():  # rows that are not there, as `from_rollout` leaves
         batch = batch.take(np.flatnonzero(steps.lengths))
-    if steps.clusters is None:
+    if batch.steps.clusters is None:
         return batch
     return replace(batch, steps=replace(batch.steps, clusters=_cluster_ids(batch.steps.clusters)))
+
+
+def _numbering(log: Log, candidates: Any) -> tuple[str, ...]:
+    """Candidates from outside the log know its actions only by number, and a wrong order fails silently."""
+    if candidates is None or isinstance(candidates, Scores) or not log.action_labels:
+        return ()
+    shown = ", ".join(f"{number} = {label}" for number, label in enumerate(log.action_labels[:12]))
+    more = ", ..." * (len(log.action_labels) > 12)
+    return (
+        f"The candidates' actions are taken as {shown}{more}. For another order, list them in `actions`.",
+    )
 
 
 def _checked_pack(episodes: Episodes) -> Steps:

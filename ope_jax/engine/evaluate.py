@@ -127,7 +127,7 @@ def _names(names: Sequence[str] | None, log: ScoredLog) -> list[str]:
         return list(log.names) or [f"candidate {k}" for k in range(log.count)]
     names = [names] if isinstance(names, str) else [str(name) for name in names]
     if len(names) != log.count:
-        raise InputError(f"There are {len(names)} names for {log.count} candidates.")
+        raise InputError(f"names has {len(names)} entries, but the number of candidates is {log.count}.")
     if not all(name.strip() for name in names):
         raise InputError("A candidate's name is empty.")
     if len(set(names)) < len(names):

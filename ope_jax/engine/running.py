@@ -42,7 +42,7 @@ class Counts(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Running:
     """What `estimate` needs to remember of the batches so far. A pytree, fit to be a `lax.scan` carry.
 
@@ -115,6 +115,9 @@ class Running:
         """What `estimate` gives for all the batches together; `df` is approximate, and errs low."""
         check_confidence(confidence)
         return _result(self, float(confidence))
+
+    def __repr__(self) -> str:
+        return f"Running({self._settings()})"
 
     def _settings(self) -> str:
         names = ", ".join(estimator.name for estimator in self.plan.estimators)

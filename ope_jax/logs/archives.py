@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ope_jax.core.errors import InputError
-from ope_jax.logs.files import optional, require_size
+from ope_jax.core.errors import InputError, optional
+from ope_jax.logs.files import require_size
 from ope_jax.logs.table import MAX_DEPTH, Table, array_table
 
 

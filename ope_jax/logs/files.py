@@ -9,14 +9,13 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import duckdb
 
-from ope_jax.core.errors import InputError
+from ope_jax.core.errors import InputError, optional
 from ope_jax.logs.table import natural
 
 KINDS = {
@@ -58,17 +57,6 @@ def blame(name: str) -> Iterator[None]:
         cause = str(error).split("Possible ")[0].split("\n\n")[0].split("Try ")[0]
         cause = re.sub(r'^[\w ]+ Error: | in file "[^"]*"', "", " ".join(cause.split()))
         raise InputError(f"{name}: It cannot be read. {cause[:500]}") from error
-
-
-def optional(module: str, extra: str) -> Any:
-    """Import a library that comes with one of the package's extras."""
-    try:
-        return import_module(module)
-    except ImportError:
-        library = module.partition(".")[0]
-        raise InputError(
-            f'This needs {library}: pip install {library}, or in the checkout pip install ".[{extra}]"'
-        ) from None
 
 
 def kind_of(path: Path) -> str | None:

@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ope_jax.core.errors import InputError
+from ope_jax.core.errors import InputError, optional
 from ope_jax.logs.archives import Loader, datasets
-from ope_jax.logs.files import optional
 from ope_jax.logs.table import Table, array_table, natural
 
 Episode = dict[str, Callable[[], np.ndarray]]

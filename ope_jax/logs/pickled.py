@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ope_jax.core.errors import InputError
-from ope_jax.logs.files import FREE_BYTES, MAX_EXPANSION, optional
+from ope_jax.core.errors import InputError, optional
+from ope_jax.logs.files import FREE_BYTES, MAX_EXPANSION
 
 
 class _Stub:

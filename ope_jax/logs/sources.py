@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from ope_jax.core.errors import InputError
+from ope_jax.core.errors import InputError, optional
 from ope_jax.logs import database, minari, rllib, vowpal
 from ope_jax.logs.archives import hdf5_table, npz_table
 from ope_jax.logs.database import Connection
 from ope_jax.logs.delimited import csv_table
-from ope_jax.logs.files import KINDS, blame, files_in, kind_of, optional, tidied, unpacked
+from ope_jax.logs.files import KINDS, blame, files_in, kind_of, tidied, unpacked
 from ope_jax.logs.table import Table, array_table, flatten
 
 # Above these, reading a log whole takes more memory than streaming it.

@@ -38,9 +38,10 @@ def _sentences(selection: Selection, summary: dict[str, Any]) -> list[str]:
     evidence, count = selection.evidence, len(selection.evidence.names)
     better, contenders, unjudged = (summary[key] for key in ("better_than_logged", "contenders", "unjudged"))
     if not contenders:
-        return [
-            f"The log cannot tell: it gives no usable estimate for {'the' if count == 1 else 'any'} candidate."
-        ]
+        which = "the" if count == 1 else "any"
+        if (evidence.headline(evidence.estimates.verdict) <= Verdict.CAUTION).any():
+            return ["The log cannot tell: what estimates it gives rest on a model, so they are not compared."]
+        return [f"The log cannot tell: it gives no usable estimate for {which} candidate."]
     if better:
         said = [f"Shown better than the logging policy: {listing(better)}."]
         verdicts = evidence.headline(evidence.estimates.verdict)[selection.better_than_logged]
@@ -55,7 +56,7 @@ def _sentences(selection: Selection, summary: dict[str, Any]) -> list[str]:
         said = ["To compare continuing values with the logging policy, add it as a candidate."]
     elif (selection.joint_gains.upper[selection.usable] < 0).all():
         said = [
-            f"{'The' if count == 1 else 'Every judged'} candidate is shown worse than the logging policy."
+            f"Shown worse than the logging policy: {listing([evidence.names[k] for k in selection.usable])}."
         ]
     else:
         said = [

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from ope_jax.core.errors import InputError, suggest
+from ope_jax.core.errors import InputError, optional, suggest
 from ope_jax.inference.evidence import Evidence
 from ope_jax.inference.intervals import normal_quantile
 from ope_jax.inference.planning import episodes_to_separate
@@ -43,8 +43,6 @@ class Report:
 
     def to_frame(self, all_estimators: bool = False) -> "pandas.DataFrame":
         """A row for each candidate's headline, or for each candidate and estimator. Needs pandas."""
-        import pandas
-
         keys = ("value", "stderr", "lower", "upper", "verdict")
         rows = [
             {
@@ -58,7 +56,7 @@ class Report:
             for name, e in c["estimates"].items()
             if all_estimators or name == c["estimator"]
         ]
-        return pandas.DataFrame(rows).astype(dict.fromkeys([*keys[:4], "ess"], float))
+        return optional("pandas", "frames").DataFrame(rows).astype(dict.fromkeys([*keys[:4], "ess"], float))
 
     def table(self, truth: Sequence[float] | None = None) -> str:
         """The text of the report; `truth` adds a column of true values."""

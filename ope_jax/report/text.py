@@ -28,7 +28,7 @@ def _number(x: float, entry: dict[str, Any]) -> str:
     lower, upper = entry["lower"], entry["upper"]
     if lower is None or upper is None or not 1e-7 * max(abs(x), 1) < upper - lower < 1e7 or abs(x) > 1e9:
         return f"{x:.4g}"
-    return f"{x:.{max(0, 1 - math.floor(math.log10((upper - lower) / 4)))}f}"
+    return f"{x:z.{max(0, 1 - math.floor(math.log10((upper - lower) / 4)))}f}"
 
 
 def render(summary: dict[str, Any], truth: Sequence[float] | None = None) -> str:

@@ -191,7 +191,7 @@ def spoil(field, value):
         (lambda e, s: (replace(e, lengths=0 * e.lengths), s), "The log is empty"),
         (lambda e, s: (e, s.logp), "need a named form"),
         (lambda e, s: (e, None), "There are no candidates"),
-        (lambda e, s: (e, ope.Scores(s.logp[:2])), "3 names for 2 candidates"),
+        (lambda e, s: (e, ope.Scores(s.logp[:2])), "names has 3 entries, but the number of candidates is 2"),
         (lambda e, s: (e, ope.ActionProbs(np.full((3, 20, 6, 2), 0.7))), "sum to 1"),
         (lambda e, s: (e, ope.ActionProbs(np.full((3, 20, 6, 1), 1.0))), "actions is 1 at episode 0, step 0"),
         (lambda e, s: (iter([(e, s)]), None), "read more than once"),
@@ -230,3 +230,17 @@ def test_episodes_that_outrun_the_log_are_remarked():
     found = ope.evaluate(episodes, ope.Scores(scores.logp), gamma=1).to_dict()["candidates"][0]
     assert found["verdict"] == "caution" and "100% of episodes run past step 6" in found["reasons"][0]
     assert (ope.estimate(episodes, scores, gamma=1).verdict["wpdis"] == ope.Verdict.CAUTION).all()
+
+
+def test_evaluate_under_jit_points_to_estimate():
+    with pytest.raises(ope.InputError, match=r"use ope\.estimate"):
+        jax.jit(lambda log: ope.evaluate(*log, gamma=1))(random_log(0))
+
+
+def test_the_numbering_of_labelled_actions_is_noted():
+    log = ope.read(
+        {"action": ["wait", "act"], "state": [0, 0], "reward": [0, 1], "behavior_prob": [0.5, 0.5]}
+    )
+    assert "taken as 0 = act, 1 = wait" in str(
+        ope.evaluate(log, ope.Tabular(np.full((1, 1, 2), 0.5)), gamma=1)
+    )

@@ -240,3 +240,23 @@ def test_a_logged_action_that_the_mask_rules_out_is_refused():
     episodes, weights = logged(action_mask=np.broadcast_to(np.arange(A) > 0, (N, H, A)))
     with pytest.raises(ope.InputError, match="action_mask rules it out"):
         flat_scores(episodes, ope.Policies(linear, weights))
+
+
+def test_a_policy_that_returns_probabilities_is_not_read_as_logits():
+    rng = np.random.default_rng(0)
+    seen, weights = rng.normal(size=(6, 3, 4)), rng.normal(size=(2, 4, 3))
+    episodes = ope.Episodes(np.zeros((6, 3)), np.full(6, 3), None, rng.integers(3, size=(6, 3)), seen)
+    odds = np.exp(seen @ weights[:, None])
+    expected = np.log(np.take_along_axis(odds, episodes.actions[None, ..., None], -1)[..., 0] / odds.sum(-1))
+    for apply in (lambda w, x: x @ w, lambda w, x: jax.nn.softmax(x @ w)):
+        np.testing.assert_allclose(
+            ope.score(episodes, ope.Policies(apply, weights)).logp, expected, atol=1e-5
+        )
+
+
+@pytest.mark.parametrize(
+    ("given", "message"), [(["a.msgpack"], "Load a file first"), ({"a": np.ones(2)}, "is a dict")]
+)
+def test_checkpoints_that_are_not_a_list_of_arrays_are_refused(given, message):
+    with pytest.raises(ope.InputError, match=message):
+        ope.Policies.from_checkpoints(np.dot, given)
