@@ -16,11 +16,12 @@ GRID = [
     (29, 12_007, 90),
     (300, 2_003, 47),
     (256, 4_096, 16),
-    (500, 5_003, 10),
-    (8, 2_000, 1_000),
+    (401, 3_001, 20),
+    (32, 1_000, 1_000),
     (17, 1_009, 1_013),
 ]
-EDGES = [(4, 100_003, 60), (64, 100_003, 1), (8, 500, 20)]
+# Where the kernel gains least: very narrow rows, few candidates on a large log, one step, a tiny job.
+EDGES = [(500, 5_003, 10), (8, 2_000, 1_000), (4, 100_003, 60), (64, 100_003, 1), (8, 500, 20)]
 
 
 def make_log(count, episodes, horizon, seed=0):

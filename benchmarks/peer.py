@@ -52,9 +52,6 @@ def main():
     scores = jax.tree.map(lambda x: np.ascontiguousarray(x, np.float32), scores)
     on_device = jax.device_put((episodes, scores))
 
-    ours = ope.estimate(*on_device, gamma=GAMMA).value
-    gap = max(abs(float(ours[name][0]) / peer["values"][name] - 1) for name in SEVEN)
-    assert gap < 1e-4, gap
     header("32 x 10,000 x 100", "SCOPE-RL, s", "ope_jax, s", "ratio", "first call, s")
     for label, theirs, call in [
         ("seven estimates", peer["seconds"], lambda: ope.estimate(*on_device, gamma=GAMMA)),
@@ -67,6 +64,9 @@ def main():
         before = peak_megabytes()
         cold, seconds = best(call)
         row(label, COUNT * theirs, seconds, f"{COUNT * theirs / seconds:.0f}x", cold)
+    ours = ope.estimate(*on_device, gamma=GAMMA).value
+    gap = max(abs(float(ours[name][0]) / peer["values"][name] - 1) for name in SEVEN)
+    assert gap < 1e-4, gap
     print(
         f"\nValues differ by {gap:.1g}, relative. Resampling raised peak memory by {peak_megabytes() - before:.0f} MB."
     )

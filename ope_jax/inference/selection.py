@@ -15,7 +15,8 @@ from ope_jax.inference.diagnostics import concerns
 from ope_jax.inference.evidence import Evidence
 from ope_jax.inference.verdicts import CAUTION_DF
 
-DRAWS = 4000
+DRAWS = 1000, 4000  # the maximum of many candidates varies less, so it needs fewer
+DRAWN_CELLS = 400_000
 ROUNDING = 1e-5  # of the values: a smaller difference is float32's, not the candidates'
 
 
@@ -27,12 +28,13 @@ class Difference(NamedTuple):
 
 
 def correlated_noise(covariance: np.ndarray, seed: int) -> np.ndarray:
-    """[DRAWS, K] Gaussian draws with the correlations of `covariance`, and unit variances."""
+    """[draws, K] Gaussian draws with the correlations of `covariance`, and unit variances."""
     size = np.sqrt(np.maximum(np.diag(covariance), 1e-300))
     correlation = covariance / size / size[:, None]
     np.fill_diagonal(correlation, 1 + 1e-6)  # identical candidates make it singular
     root = np.linalg.cholesky(correlation).astype(np.float32)
-    return np.random.default_rng(seed).standard_normal((DRAWS, len(size)), np.float32) @ root.T
+    draws = int(np.clip(DRAWN_CELLS // max(len(size), 1), *DRAWS))
+    return np.random.default_rng(seed).standard_normal((draws, len(size)), np.float32) @ root.T
 
 
 def joint_quantile(noise: np.ndarray, confidence: float) -> float:
@@ -41,7 +43,7 @@ def joint_quantile(noise: np.ndarray, confidence: float) -> float:
     if noise.shape[1] < 2:
         return alone
     independent = intervals.normal_quantile(confidence ** (1 / noise.shape[1]))
-    if (1 - confidence) * DRAWS < 20:  # too far out in the tail to simulate
+    if (1 - confidence) * len(noise) < 20:  # too far out in the tail to simulate
         return independent
     return float(np.clip(np.quantile(np.abs(noise).max(1), confidence), alone, independent))
 
@@ -151,7 +153,7 @@ class Selection:
         noise = self._noise * np.sqrt(np.diag(self.evidence.covariance))[self.usable].astype(np.float32)
         pull = np.sqrt(max(0, 1 - noise.var(1).mean() / values.var())) if values.var() > 0 else 0
         winners = (pull * (values - values.mean()) + noise).argmax(1)
-        luck = np.mean(noise[np.arange(DRAWS), winners] - noise.mean(0)[winners])
+        luck = np.mean(noise[np.arange(len(noise)), winners] - noise.mean(0)[winners])
         return float(values.max() - max(luck, 0))
 
     def _best_first(self, rows: np.ndarray) -> np.ndarray:
