@@ -75,7 +75,8 @@ def checked(form, shape, propensities=True, **options):
 
 
 def reporting(method, shape):
-    return getattr(evaluate(*make_log(*shape)), method)
+    evidence = evaluate(*make_log(*shape)).evidence
+    return lambda: getattr(ope.Report(evidence), method)()  # a report remembers what it has made
 
 
 def from_file(ending, shape, command=False):
