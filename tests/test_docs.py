@@ -1,6 +1,8 @@
 """The code in the README and the manual runs as it stands, and their links lead somewhere."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,3 +27,11 @@ def test_a_page_runs_and_its_links_resolve(page, tmp_path, monkeypatch):
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], (
                 anchor
             )
+
+
+def test_the_readme_command_runs():
+    (line,) = re.findall(r"^ope-jax (.*)", PAGES[0].read_text(encoding="utf-8"), re.M)
+    run = subprocess.run(
+        [sys.executable, "-m", "ope_jax", *line.split()], cwd=ROOT, capture_output=True, text=True
+    )
+    assert run.returncode == 0 and "150 episodes" in run.stdout, run.stderr
