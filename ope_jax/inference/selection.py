@@ -29,12 +29,17 @@ class Difference(NamedTuple):
 
 def correlated_noise(covariance: np.ndarray, seed: int) -> np.ndarray:
     """[draws, K] Gaussian draws with the correlations of `covariance`, and unit variances."""
+    order = np.argsort(np.diag(covariance))  # so that the order of the candidates changes no result
+    covariance = covariance[np.ix_(order, order)]
     size = np.sqrt(np.maximum(np.diag(covariance), 1e-300))
     correlation = covariance / size / size[:, None]
     np.fill_diagonal(correlation, 1 + 1e-6)  # identical candidates make it singular
     root = np.linalg.cholesky(correlation).astype(np.float32)
     draws = int(np.clip(DRAWN_CELLS // max(len(size), 1), *DRAWS))
-    return np.random.default_rng(seed).standard_normal((draws, len(size)), np.float32) @ root.T
+    return (
+        np.random.default_rng(seed).standard_normal((draws, len(size)), np.float32)
+        @ root[np.argsort(order)].T
+    )
 
 
 def joint_quantile(noise: np.ndarray, confidence: float) -> float:

@@ -117,3 +117,13 @@ def test_accuracy_metrics():
         "top_sharpe": 2 / 1.5,
     }
     assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
+def test_the_order_of_candidates_changes_no_result():
+    episodes, scores = log_of(0, [0, 0.05, 0.1, -0.1])
+    forward, backward = (
+        summary(episodes, ope.Scores(logp))["selection"]["best"] for logp in (scores.logp, scores.logp[::-1])
+    )
+    assert [forward[key] for key in ("value", "lower")] == pytest.approx(
+        [backward[key] for key in ("value", "lower")]
+    )
