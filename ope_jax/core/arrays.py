@@ -23,6 +23,11 @@ def device_float() -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
+def float64(tree: PyTree) -> PyTree:
+    """Host results, widened for merging."""
+    return jax.tree.map(lambda x: x.astype(np.float64), tree)
+
+
 def constant(x: Array) -> Array:
     """`x`, hidden from differentiation."""
     return jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x

@@ -7,7 +7,7 @@ from itertools import chain
 import jax
 import numpy as np
 
-from ope_jax.core.arrays import Array, PyTree
+from ope_jax.core.arrays import Array, PyTree, float64
 from ope_jax.core.block import Block, View
 from ope_jax.core.candidates import Scores
 from ope_jax.core.reduction import Columns, Totals, episode_count, merge_totals, widen_totals
@@ -66,10 +66,6 @@ def merged_totals(log: ScoredLog, results: Iterable[Done]) -> Totals:
         by_width[width] = merge_totals(by_width[width], totals) if width in by_width else totals
     merged = reduce(merge_totals, (by_width[width] for width in sorted(by_width)))
     return log.merge_hosts(merged, merge_totals)
-
-
-def float64(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x.astype(np.float64), tree)
 
 
 def _room(longest: int) -> int:

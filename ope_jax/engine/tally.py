@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from ope_jax.core.arrays import float64
 from ope_jax.core.checks import episode_place, require
 from ope_jax.core.moments import Moments, merge_moments, moments
 from ope_jax.engine.kernel import Spread
@@ -60,7 +61,7 @@ class Tallier:
         returns = done.returns[:count].astype(np.float64)
         weights = done.job.rows.weights[:count].astype(np.float64)
         tally = Tally(
-            _float64(spread.moments), *self._paired(influence), returns=(returns.min(), returns.max())
+            float64(spread.moments), *self._paired(influence), returns=(returns.min(), returns.max())
         )
         if spread.log_weight is not None:
             log_weight = spread.log_weight[:, :count]
@@ -123,7 +124,3 @@ class Tallier:
             lambda i: episode_place(tile.steps)(tile.episodes[i]),
             rule,
         )
-
-
-def _float64(tree: Moments) -> Moments:
-    return jax.tree.map(lambda x: x.astype(np.float64), tree)
