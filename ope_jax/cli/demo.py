@@ -10,6 +10,7 @@ import numpy as np
 from ope_jax.cli.output import check_targets, deliver
 from ope_jax.core.candidates import Tabular
 from ope_jax.core.errors import InputError
+from ope_jax.core.verdict import COMPLETE_STATE
 from ope_jax.engine.evaluate import evaluate
 from ope_jax.report.text import numbers
 from ope_jax.worlds.catalog import mixtures, random_mdp, random_policy
@@ -26,7 +27,8 @@ A simulated task: 12 states, 4 actions, up to {HORIZON} steps. The logging polic
 Each candidate moves part of the way from the logging policy to another: 'better 20%' goes a fifth of the way
 to a good one, and 'untried' goes to the action never logged. The true values come from solving the task.
 ESS is the effective number of episodes behind the weights. 'by' names the estimator: wdr corrects a model by
-whole histories, and mdr by states alone, which holds up where the ESS does not.
+whole histories, and mdr by states alone, which holds up where the ESS does not. That needs the observation to
+be the whole state; here it is, so the demo passes assume=["complete_state"].
 """
 
 
@@ -40,7 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
     names, policies = _candidates(world, behavior)
     episodes = world.sample(behavior, EPISODES, arguments.seed)
     episodes = replace(episodes, behavior_probs=behavior[episodes.observations])
-    report = evaluate(episodes, Tabular(policies), gamma=GAMMA, names=names, seed=arguments.seed)
+    options: dict[str, Any] = {"names": names, "assume": [COMPLETE_STATE], "seed": arguments.seed}
+    report = evaluate(episodes, Tabular(policies), gamma=GAMMA, **options)
     truth = world.values(policies, GAMMA).tolist()
 
     def with_truth() -> str:

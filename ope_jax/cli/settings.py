@@ -52,6 +52,7 @@ EVALUATING = (
     Setting("estimators", str, "which estimators to compute (default: the standard ones)", "A,B,...", True),
     Setting("q", str, "auto fits a Q-model where the log allows it; none does not", "auto|none"),
     Setting("behavior", str, "auto estimates missing propensities; none does not", "auto|none"),
+    Setting("assume", str, "what no log can check but you know: complete_state, no_confounding", "A,B", True),
     Setting("continuing", bool, "value what would follow the time limit too"),
     Setting("confidence", float, "of the intervals (default: 0.95)", "C"),
     Setting("reward_bounds", float, "bounds on each reward, for guaranteed intervals", ("LOW", "HIGH")),
@@ -101,7 +102,7 @@ def gather(arguments: argparse.Namespace) -> dict[str, Any]:
     if config is None and "log" in flags and flags["log"].suffix.lower() == ".toml":
         config = flags.pop("log")
     saved = load_config(config) if config else {}
-    for name in flags.keys() & {"names", "estimators", "baselines"}:
+    for name in flags.keys() & {"names", "estimators", "baselines", "assume"}:
         flags[name] = [part.strip() for text in flags[name] for part in text.split(",")]
     if "actions" in flags:
         text = flags["actions"]

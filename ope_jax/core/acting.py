@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ope_jax.core.arrays import Array, PyTree, log, namespace
-from ope_jax.core.checks import ROUNDING, SUM_TOLERANCE
+from ope_jax.core.arrays import Array, PyTree, namespace
 from ope_jax.core.distributions import (
     Categorical,
     Deterministic,
@@ -21,6 +20,7 @@ from ope_jax.core.distributions import (
 )
 from ope_jax.core.episodes import Episodes, Fields, real_steps
 from ope_jax.core.errors import InputError
+from ope_jax.core.outputs import read_array
 from ope_jax.core.policies import (
     STACK_HINT,
     Policies,
@@ -63,7 +63,7 @@ def distribution(policy: Policy, rows: Rows, bandwidth: Array | None) -> Any:
     """The policy's output as a distribution over the available actions, its shape checked."""
     output = policy(rows.observations)
     if isinstance(output, (jax.Array, np.ndarray)):
-        output = Categorical(_as_logits(output))
+        output = read_array(policy, rows.observations, output)
     if isinstance(output, Deterministic):
         output = _deterministic(output, rows, bandwidth)
     elif not isinstance(output, (Categorical, Greedy, Gaussian)):
@@ -80,17 +80,6 @@ def distribution(policy: Policy, rows: Rows, bandwidth: Array | None) -> Any:
     if rows.action_mask is not None:
         raise InputError("the log has an action_mask, which needs logits or a deterministic discrete action.")
     return output
-
-
-def _as_logits(output: Array) -> Array:
-    """Logits as they are, and probabilities by their logs: no network's logits are all distributions by chance."""
-    coarse = jnp.issubdtype(output.dtype, jnp.floating) and output.dtype.itemsize < 4
-    output = floats(output)
-    if output.ndim < 2:
-        return output
-    sums_to_one = jnp.abs(output.sum(-1) - 1) <= (SUM_TOLERANCE if coarse else 10 * ROUNDING)
-    probabilities = (output >= 0).all() & sums_to_one.all()
-    return jnp.where(probabilities, log(jnp.where(probabilities, output, 1)), output)
 
 
 def _deterministic(output: Deterministic, rows: Rows, bandwidth: Array | None) -> Any:

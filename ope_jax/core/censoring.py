@@ -13,16 +13,18 @@ UNSEEN_EPISODES = 5
 UNSEEN_SHARES = 0.01, 0.25
 
 
-def is_censored(lengths: Array, unfinished: Array, longest: Array) -> Array:
-    """[N]. Nothing is known past the longest episode, so that length serves as the time limit."""
-    return unfinished & (lengths > 0) & (lengths < longest)
+def is_censored(lengths: Array, stopped: Array, longest: Array) -> Array:
+    """[N]. A time limit has one length, so any episode that was stopped short of the longest was cut."""
+    return stopped & (lengths > 0) & (lengths < longest)
 
 
-def count_ends(lengths: Array, unfinished: Array, weights: Array, width: int) -> Array:
-    """[2, width + 1] the weight of the episodes of each length: all of them, then the unfinished ones."""
-    xp = namespace(lengths, unfinished, weights)
+def count_ends(lengths: Array, stopped: Array, unfinished: Array, weights: Array, width: int) -> Array:
+    """[3, width + 1] the weight of the episodes of each length: all, the stopped, and the unfinished."""
+    xp = namespace(lengths, stopped, weights)
     weights = xp.where(lengths > 0, weights, 0)
-    return xp.stack([sum_by(lengths, weights, width + 1), sum_by(lengths, weights * unfinished, width + 1)])
+    return xp.stack(
+        [sum_by(lengths, x, width + 1) for x in (weights, weights * stopped, weights * unfinished)]
+    )
 
 
 def logging_rate(ends: Array) -> Array:
@@ -36,7 +38,13 @@ def outrunning(ends: Array) -> tuple[Array, Array]:
     """The share of all episodes that would run past the longest logged one, and its length."""
     xp = namespace(ends)
     longest = xp.where(ends[0] > 0, xp.arange(ends.shape[1]), 0).max()
-    return divide(ends[1, longest], xp.prod(logging_rate(ends)) * ends[0].sum()), longest
+    return divide(ends[2, longest], xp.prod(logging_rate(ends)) * ends[0].sum()), longest
+
+
+def cut_short(ends: Array, gamma: Array, episodes: Array) -> tuple[Array, Array]:
+    """`outrunning`, with a share of 0 if, after discounting, it is small enough to overlook."""
+    share, longest = outrunning(ends)
+    return share * too_many_unseen(share * gamma**longest, episodes), longest
 
 
 def too_many_unseen(share: Array, episodes: Array) -> Array:

@@ -11,6 +11,7 @@ from ope_jax.core.steps import Steps
 
 # Probabilities are often saved rounded or in half precision.
 SUM_TOLERANCE = 0.01
+MOST_ROUNDED = 0.05
 ROUNDING = 1e-5
 
 Place = Callable[[int], str]
@@ -45,7 +46,13 @@ def require_distributions(probs: np.ndarray, name: str, place: Place) -> None:
     require_probabilities(probs, name, place)
     totals = probs @ np.ones(probs.shape[-1], np.float32)
     rule = "probabilities of all actions sum to 1"
-    require(np.abs(totals - 1) <= SUM_TOLERANCE, totals, f"the sum of {name}", place, rule)
+    close = np.abs(totals - 1) <= SUM_TOLERANCE + ROUNDING
+    if not close.all():  # each may have been rounded to two places
+        rounded = (np.abs(probs - probs.round(2)) < ROUNDING).all(-1)
+        close |= rounded & (
+            np.abs(totals - 1) <= np.minimum(0.005 * (probs > 0).sum(-1), MOST_ROUNDED) + ROUNDING
+        )
+    require(close, totals, f"the sum of {name}", place, rule)
 
 
 def require_indices(values: np.ndarray, size: int, name: str, place: Place) -> None:

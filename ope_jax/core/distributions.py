@@ -8,20 +8,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ope_jax.core.arrays import Array
+from ope_jax.core.arrays import Array, log
 from ope_jax.core.errors import InputError
 
 TANH_EDGE = 1 - 1e-6  # float32 rounds a saturated tanh to 1, where the inverse is infinite
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Categorical:
-    """Discrete actions: logits [B, A], or [B, D, A] for D independent choices a step.
+    """Discrete actions: `logits` or `probs` [B, A], or [B, D, A] for D independent choices a step.
 
     A list of D arrays [B, A_d] serves choices of unequal size. A logit of -inf rules its action out.
+    Each row of `probs` is divided by its sum.
     """
 
     logits: Array | Sequence[Array]
+
+    def __init__(
+        self, logits: Array | Sequence[Array] = None, *, probs: Array | Sequence[Array] = None
+    ) -> None:
+        if (logits is None) == (probs is None):
+            raise InputError("Categorical takes either logits or probs.")
+        logits = jax.tree.map(lambda x: log(floats(x)), probs) if logits is None else logits
+        object.__setattr__(self, "logits", logits)
 
     def log_probs(self) -> Array:
         return jax.nn.log_softmax(stacked_logits(self.logits))

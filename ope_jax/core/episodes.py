@@ -31,12 +31,16 @@ class Fields:
     clusters: Array | None = None
 
     @property
+    def stopped(self) -> Array | None:
+        """[N] whether the episode could have gone on; None when the log has no end flags."""
+        if self.terminated is None:
+            return None if self.truncated is None else self.truncated != 0
+        return self.terminated == 0
+
+    @property
     def unfinished(self) -> Array | None:
         """[N] whether the logger stopped before the episode did; None when the log has no end flags."""
-        if self.terminated is None:
-            return None
-        still_running = self.terminated == 0
-        return still_running if self.truncated is None else still_running & (self.truncated == 0)
+        return self.stopped if self.truncated is None else self.stopped & (self.truncated == 0)
 
 
 @jax.tree_util.register_dataclass
@@ -54,7 +58,8 @@ class Episodes(Fields):
         action_mask: [N, H, A] true where an action was available.
         weights: [N] how many episodes each row stands for, in a down-sampled log.
         terminated: [N] the episode reached a terminal state. Without this, all episodes count as finished.
-        truncated: [N] it reached the task's time limit. With neither flag set it is unfinished.
+        truncated: [N] it reached the task's time limit. With neither flag set, or short of the longest
+            episode, it is unfinished.
         final_observations: pytree of [N, ...], the observation after the last step.
         clusters: [N] ids of groups, such as users, whose episodes are not independent.
     """

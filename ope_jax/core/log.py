@@ -1,5 +1,6 @@
 """A log as read from a file or a table."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +14,29 @@ from ope_jax.core.steps import Steps
 MAX_PADDED_STEPS = 10**9
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Where a log came from, and what its parts were called there."""
+
+    log: str | None = None
+    reward: str | None = None
+    features: tuple[str, ...] = ()  # the observation's columns
+    encoded: tuple[str, ...] = ()  # each number of an observation; "country = Peru" for a one-hot code
+    state_labels: tuple[str, ...] = ()  # what state 0, 1, ... were called, if not numbers
+    action_labels: tuple[str, ...] = ()  # and the actions
+
+    def describe(self, feature: int, sign: str, value: float) -> str:
+        """A comparison of one number of the observation, in the log's own words."""
+        name = self.encoded[feature] if self.encoded else f"feature {feature} of the observation"
+        if name not in self.features and " = " in name:
+            return name if value else name.replace(" = ", " is not ", 1)
+        return f"{name} {sign} {self.state_labels[int(value)] if self.state_labels else format(value, '.6g')}"
+
+    def name_actions(self, actions: Sequence[int] | np.ndarray) -> str:
+        shown = ", ".join(self.action_labels[a] if self.action_labels else str(a) for a in actions[:6])
+        return f"action{'s' * (len(actions) > 1)} {shown}{', ...' * (len(actions) > 6)}"
+
+
 @dataclass(frozen=True, repr=False)
 class Log:
     """Episodes, and any candidates found beside them. Nothing is padded until `episodes` is asked for."""
@@ -22,7 +46,12 @@ class Log:
     names: tuple[str, ...] = ()  # of those candidates
     notes: tuple[str, ...] = ()  # what the reader assumed or noticed; a report repeats them
     ids: np.ndarray | None = None  # [N] the episodes' ids in the source
-    action_labels: tuple[str, ...] = ()  # what action 0, 1, ... were called there, if not numbers
+    origin: Origin = Origin()
+
+    @property
+    def action_labels(self) -> tuple[str, ...]:
+        """What action 0, 1, ... were called in the source, if not numbers."""
+        return self.origin.action_labels
 
     @cached_property
     def episodes(self) -> Episodes:

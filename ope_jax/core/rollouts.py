@@ -211,7 +211,7 @@ def _unknown_returns(lengths: Array, unfinished: Array, width: int) -> Array:
     xp = namespace(lengths)
     count = xp.maximum((lengths > 0).sum(), 1)
     stranded = unfinished & (lengths > 0) & (lengths == lengths.max())
-    ends = censoring.count_ends(lengths, unfinished, xp.ones(len(lengths), "float32"), width)
+    ends = censoring.count_ends(lengths, unfinished, unfinished, xp.ones(len(lengths), "float32"), width)
     share = censoring.outrunning(ends)[0]
     too_many = censoring.too_many_unseen(share, count)
     if xp is np and too_many:

@@ -17,6 +17,7 @@ class Steps(Fields):
     """The fields of `Episodes` as NumPy arrays, with [N, H, ...] flattened to the T real steps [T, ...]."""
 
     numbers: np.ndarray | None = None  # [N] each episode's place in the whole log, if this is a part of it
+    keys: np.ndarray | None = None  # [N] random ids that follow an episode's content; see `keys`
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -38,10 +39,22 @@ class Steps(Fields):
         """[N] each episode's place in the whole log."""
         return np.arange(len(self.lengths)) if self.numbers is None else self.numbers
 
+    @cached_property
+    def step_weights(self) -> np.ndarray:
+        """[T] how many episodes each step's row stands for."""
+        return (
+            np.ones(len(self.rewards)) if self.weights is None else self.weights[self.episode].astype(float)
+        )
+
+    @property
+    def ids(self) -> np.ndarray:
+        """[N] what random choices of episodes go by."""
+        return self.places if self.keys is None else self.keys
+
     @property
     def units(self) -> np.ndarray:
         """[N] integer id of the independent unit that each episode belongs to."""
-        return self.places if self.clusters is None else self.clusters
+        return self.ids if self.clusters is None else self.clusters
 
     def folds(self, count: int, seed: int) -> np.ndarray:
         """[N] a random fold for each episode, the same in any batching; a cluster stays in one fold."""
@@ -55,7 +68,8 @@ class Steps(Fields):
     def take(self, rows: np.ndarray) -> "Steps":
         """The episodes `rows`, in that order."""
         index = self.where(rows)
-        return Steps(**_mapped(self, lambda x: x[index], lambda x: x[rows]), numbers=self.places[rows])
+        fields = _mapped(self, lambda x: x[index], lambda x: x[rows])
+        return Steps(**fields, numbers=self.places[rows], keys=self.ids[rows])
 
     def pad(self, flat: np.ndarray) -> np.ndarray:
         """[T, ...] to [N, H, ...], padded with zeros."""
@@ -81,14 +95,20 @@ def pack(episodes: Episodes) -> Steps:
     """Drop the padding. `lengths` must be whole numbers in [0, H]."""
     lengths = np.asarray(episodes.lengths, np.int64)
     fields = _mapped(episodes, lambda x: _unpad(np.asarray(x), lengths, 0), np.asarray)
-    return replace(Steps(**fields), lengths=lengths)
+    steps = replace(Steps(**fields), lengths=lengths)
+    return (
+        replace(steps, terminated=~steps.stopped)
+        if steps.terminated is None and steps.stopped is not None
+        else steps
+    )
 
 
 def join(parts: Sequence[Steps]) -> Steps:
     """The episodes of all `parts`, one after another."""
     fields = [{name: getattr(part, name) for name in (*PER_STEP, *PER_EPISODE)} for part in parts]
     joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *fields)
-    return Steps(**joined, numbers=np.concatenate([part.places for part in parts]))
+    numbers, keys = np.concatenate([(part.places, part.ids) for part in parts], 1)
+    return Steps(**joined, numbers=numbers, keys=keys)
 
 
 def _unpad(padded: np.ndarray, lengths: np.ndarray, axis: int) -> np.ndarray:

@@ -2,37 +2,40 @@
 
 import numpy as np
 
-from ope_jax.core import censoring
 from ope_jax.core.verdict import Finding, Verdict
 from ope_jax.engine.scored import ScoredLog
 from ope_jax.engine.survey import Survey
 from ope_jax.inference.bounds import bounds_on_return
+from ope_jax.inference.evidence import Sample
+from ope_jax.inference.unseen import HEAVY_TAIL, tail_shape
 
 AT_THE_LIMIT = 10  # so many episodes of the greatest length, and none longer, mark a time limit
+HEAVY_TAILED = Finding(
+    "The logged returns have so heavy a tail that their mean depends on values larger than any in the log. Cap "
+    "the rewards at a level that still matters to you, and give it as reward_bounds.",
+    Verdict.UNRELIABLE,
+    "returns",
+)
 
 
-def end_findings(survey: Survey, gamma: float, continuing: bool) -> tuple[list[str], list[Finding]]:
-    """Notes and findings on the episodes that the logger left unfinished."""
-    if not survey.unfinished:
-        return [], []
-    how = (
-        "the Q-model values what would have followed"
-        if continuing
-        else (
+def end_notes(survey: Survey, continuing: bool) -> list[str]:
+    """On the episodes that the logger cut short."""
+    how = "the Q-model values what would have followed"
+    if not continuing:
+        how = (
             "they count as far as they go, and episodes that ran on stand in for the rest, "
             "which assumes that the logger stopped regardless of what was happening"
         )
+    notes = [f"{survey.unfinished:,} of {survey.episodes:,} episodes are unfinished: {how}."] * bool(
+        survey.unfinished
     )
-    notes = [f"{survey.unfinished:,} of {survey.episodes:,} episodes are unfinished: {how}."]
-    beyond, longest = censoring.outrunning(survey.ends)
-    if continuing or not censoring.too_many_unseen(beyond * gamma**longest, survey.episodes):
-        return notes, []
-    reason = (
-        f"About {min(beyond, 1):.0%} of episodes run past step {survey.longest}, where the log stops, so this is "
-        "the value up to that step only. If that is the task's time limit, mark those episodes as truncated; "
-        "for the value beyond it, ask for the continuing value."
-    )
-    return notes, [Finding(reason, Verdict.CAUTION)]
+    early = (survey.ends[1] - survey.ends[2])[:-1].sum() / survey.ends[0].sum()
+    if early and not continuing:
+        notes.append(
+            f"{100 * early:.3g}% of episodes are truncated before step {survey.longest:,}, which others reach. A time "
+            f"limit has one length, so they are taken as unfinished: {how}. If they were over, mark them terminated."
+        )
+    return notes
 
 
 def contradiction_notes(survey: Survey) -> list[str]:
@@ -45,15 +48,32 @@ def contradiction_notes(survey: Survey) -> list[str]:
     ]
 
 
-def return_findings(returns: tuple[float, float], continuing: bool) -> list[Finding]:
+def return_findings(returns: tuple[float, float], sample: Sample | None, continuing: bool) -> list[Finding]:
     least, greatest = returns
-    if continuing or greatest - least > 1e-6 * abs(greatest):
+    if continuing:
         return []
+    if greatest - least > 1e-6 * abs(greatest):
+        return [HEAVY_TAILED] * (sample is not None and tail_shape(sample.returns) > HEAVY_TAIL)
     reason = (
         f"Every logged return is {greatest:.4g}, so the log cannot show how returns vary, or tell candidates "
         "apart. Give reward_bounds for an interval that still holds."
     )
     return [Finding(reason, Verdict.UNRELIABLE, "weights")]
+
+
+def possible_returns(
+    logged: tuple[float, float],
+    survey: Survey,
+    rewards: tuple[float, float] | None,
+    returns: tuple[float, float] | None,
+) -> tuple[float, float]:
+    """The extremes that intervals allow for: the logged ones, or those that the declared bounds add."""
+    ends = np.array(logged)
+    if rewards:  # one reward at its bound, since unseen outcomes are rare and so come singly
+        ends += np.nan_to_num(np.subtract(rewards, survey.rewards), posinf=0, neginf=0)
+    if returns:
+        ends = np.where(np.isfinite(returns), ends.clip(*returns) if rewards else returns, ends)
+    return ends[0], ends[1]
 
 
 def return_limits(
@@ -71,7 +91,7 @@ def return_limits(
         "the propensities are estimated or smoothed": not log.exact_weights,
         "the rows are weighted": log.weighted_rows,
         "the episodes are clustered": survey.clusters is not None,
-        "some episodes are unfinished": survey.unfinished > 0,
+        "some episodes are unfinished": survey.unfinished > 0 or survey.censored,
         "the continuing value rests on a model": continuing,
     }
     if any(obstacles.values()):

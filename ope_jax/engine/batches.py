@@ -2,17 +2,19 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from ope_jax.core.arrays import hash_ids
 from ope_jax.core.candidates import ActionProbs, Scores, map_logged
 from ope_jax.core.checks import require, require_indices
 from ope_jax.core.episodes import UNPACK_HINT, Episodes, check_shapes
 from ope_jax.core.errors import InputError
-from ope_jax.core.log import Log
+from ope_jax.core.keys import Keyer
+from ope_jax.core.log import Log, Origin
 from ope_jax.core.rollouts import Cut
 from ope_jax.core.scoring import check_candidate_shapes
 from ope_jax.core.steps import Steps, join, pack
@@ -27,18 +29,33 @@ class Batch:
     ids: np.ndarray | None = None  # [N] what the source calls the episodes
     names: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    origin: Origin = field(default_factory=Origin)
     width: int | None = None  # the horizon to which it came padded
 
     def take(self, rows: np.ndarray) -> "Batch":
-        index = self.steps.where(rows)
-        candidates = map_logged(self.candidates, lambda x: self.flat(x)[:, index], lambda x: x[:, rows])
-        ids = None if self.ids is None else self.ids[rows]
-        return replace(self, steps=self.steps.take(rows), candidates=candidates, ids=ids)
+        steps, index = self.steps.take(rows), self.steps.where(rows)
+
+        def per_step(x: np.ndarray) -> np.ndarray:
+            return x[:, rows[steps.episode], steps.step] if self._is_padded(x) else x[:, index]
+
+        candidates = map_logged(self.candidates, per_step, lambda x: x[:, rows])
+        return replace(
+            self, steps=steps, candidates=candidates, ids=None if self.ids is None else self.ids[rows]
+        )
+
+    def random_part(self, most_steps: int) -> "Batch":
+        """Whole episodes, of about `most_steps` steps in all."""
+        ranks, share = hash_ids(self.steps.ids, 0), 2 * most_steps / len(self.steps.rewards)
+        rows = np.flatnonzero(ranks <= max(min(share, 1) * 2**32, ranks.min()))
+        rows = rows[np.argsort(ranks[rows])]
+        return self.take(rows[: np.searchsorted(np.cumsum(self.steps.lengths[rows]), most_steps) + 1])
 
     def flat(self, per_step: np.ndarray) -> np.ndarray:
         """One of the candidates' arrays as [K, T, ...]."""
-        padded = isinstance(self.candidates, Scores) and per_step.ndim == 3
-        return self.steps.unpad(per_step, 1) if padded else per_step
+        return self.steps.unpad(per_step, 1) if self._is_padded(per_step) else per_step
+
+    def _is_padded(self, per_step: np.ndarray) -> bool:
+        return isinstance(self.candidates, Scores) and per_step.ndim == 3
 
     def split(self, most_steps: int) -> Iterator["Batch"]:
         """Consecutive parts of about `most_steps` steps."""
@@ -83,12 +100,19 @@ class Source:
         self._first_place = jax.process_index() * EPISODES_A_HOST if all_hosts else 0
         self._whole = _batch(log, candidates, self._first_place) if self.in_memory else None
         self._size: tuple[int, int] | None = None
+        self._keyed = False
+
+    def key_episodes(self) -> None:
+        """From now on, give episodes the keys that make folds and fits independent of their order."""
+        self._keyed = True
+        if self._whole is not None:
+            self._whole = replace(self._whole, steps=Keyer()(self._whole.steps))
 
     def __iter__(self) -> Iterator[Batch]:
         if self._whole is not None:
             yield self._whole
             return
-        episodes = steps = 0
+        episodes, steps, keyer = 0, 0, Keyer()
         for item in self._log:
             part, candidates = item if isinstance(item, tuple) else (item, self._candidates)
             batch = _batch(part, candidates, self._first_place + episodes)
@@ -96,7 +120,7 @@ class Source:
                 int(batch.steps.places[-1]) + 1 - self._first_place,
                 steps + len(batch.steps.rewards),
             )
-            yield batch
+            yield replace(batch, steps=keyer(batch.steps)) if self._keyed else batch
         if not episodes and self._size is None:
             raise InputError("The log is empty: it gave no batches.")
         if self._size not in (None, (episodes, steps)):
@@ -117,6 +141,7 @@ def _batch(log: Any, candidates: Any, first_place: int) -> Batch:
             log.ids,
             log.names if own else (),
             log.notes + _numbering(log, candidates),
+            log.origin,
         )
     else:
         raise InputError(

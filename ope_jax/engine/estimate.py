@@ -15,6 +15,7 @@ from ope_jax.core.candidates import Scores
 from ope_jax.core.checks import check_confidence, check_count, check_gamma
 from ope_jax.core.episodes import Episodes, check_shapes
 from ope_jax.core.errors import InputError
+from ope_jax.core.outcomes import outcomes_of
 from ope_jax.core.scoring import check_candidate_shapes
 from ope_jax.engine.kernel import group_size, lanes_for, map_candidates, reduce_candidate
 from ope_jax.estimators.plan import Plan, given_inputs
@@ -59,8 +60,8 @@ def plan_for(episodes: Episodes, scores: Scores, gamma: Array, estimators: Itera
     check_candidate_shapes(episodes, scores)
     if not isinstance(gamma, jax.Array):
         check_gamma(gamma)
-    chosen = choose_estimators(estimators, given_inputs(episodes.behavior_logp, scores))
-    return Plan(chosen, weighted=episodes.behavior_logp is not None)
+    inputs = given_inputs(episodes.behavior_logp, scores, episodes.clusters is not None)
+    return Plan(choose_estimators(estimators, inputs), inputs)
 
 
 def essentials(episodes: Episodes) -> Episodes:
@@ -91,6 +92,12 @@ def estimate_plan(
     episodes: Episodes, scores: Scores, gamma: Array, plan: Plan, confidence: float, group: int
 ) -> Estimates:
     """`estimate` after its checks, on JAX or NumPy arrays."""
+    reduced = reduce_plan(episodes, scores, gamma, plan, group)
+    gamma = namespace(reduced).asarray(gamma, reduced.units.dtype)
+    return conclude(plan, reduced, gamma, confidence).estimates
+
+
+def reduce_plan(episodes: Episodes, scores: Scores, gamma: Array, plan: Plan, group: int) -> Reduced:
     rows = rows_of(episodes, scores, gamma)
     block = Block(rows)
 
@@ -105,18 +112,16 @@ def estimate_plan(
     if scores.uncovered is not None:
         missed = block.xp.where(rows.lengths > 0, scores.uncovered, 0) @ block.row_weights
         uncovered = divide(missed, block.row_weights.sum())
-    reduced = Reduced(
-        totals, shares, moments, _units(rows), uncovered, _is_cut_short(rows, episodes.unfinished)
-    )
-    return conclude(plan, reduced, rows.gamma, confidence)
-
-
-def _is_cut_short(rows: Rows, unfinished: Array) -> Array:
+    reduced = Reduced(totals, shares, moments, outcomes_of(block), _units(rows), uncovered)
     if rows.censored is None:
-        return False
-    ends = censoring.count_ends(rows.lengths, unfinished, rows.weights, rows.rewards.shape[1])
-    share, longest = censoring.outrunning(ends)
-    return censoring.too_many_unseen(share * rows.gamma**longest, (rows.lengths > 0).sum())
+        return reduced
+    share, longest = censoring.cut_short(_count_ends(rows, episodes), rows.gamma, (rows.lengths > 0).sum())
+    return reduced._replace(cut_short=share, longest=longest)
+
+
+def _count_ends(rows: Rows, episodes: Episodes) -> Array:
+    flags = episodes.stopped, episodes.unfinished
+    return censoring.count_ends(rows.lengths, *flags, constant(rows.weights), rows.rewards.shape[1])
 
 
 def rows_of(episodes: Episodes, scores: Scores, gamma: Array) -> Rows:
@@ -132,12 +137,11 @@ def rows_of(episodes: Episodes, scores: Scores, gamma: Array) -> Rows:
     if episodes.clusters is not None:
         size = {"size": count} if xp is jnp else {}
         rows = rows._replace(clusters=xp.unique(episodes.clusters, return_inverse=True, **size)[1])
-    unfinished = episodes.unfinished
-    if unfinished is None or scores.v_end is not None:  # the continuing value bootstraps them instead
+    if episodes.stopped is None or scores.v_end is not None:  # the continuing value bootstraps them instead
         return rows
-    rate = censoring.logging_rate(censoring.count_ends(lengths, unfinished, constant(weights), width))
+    rate = censoring.logging_rate(_count_ends(rows, episodes)).astype(dtype)
     return rows._replace(
-        censored=censoring.is_censored(lengths, unfinished, lengths.max()), logging_rate=rate.astype(dtype)
+        censored=censoring.is_censored(lengths, episodes.stopped, lengths.max()), logging_rate=rate
     )
 
 

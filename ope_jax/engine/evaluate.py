@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from ope_jax.core.candidates import Scores
 from ope_jax.core.checks import check_confidence, check_gamma
 from ope_jax.core.errors import InputError
+from ope_jax.core.verdict import check_assumptions
 from ope_jax.engine import assumptions
 from ope_jax.engine.batches import Source
 from ope_jax.engine.findings import gather_evidence
@@ -20,10 +20,11 @@ from ope_jax.engine.scored import ScoredLog
 from ope_jax.engine.scorer import ModelOptions
 from ope_jax.estimators import probes
 from ope_jax.estimators.estimator import Estimator
-from ope_jax.estimators.importance import LAST, STEP, WPDIS
+from ope_jax.estimators.importance import WPDIS
 from ope_jax.estimators.plan import Plan, given_inputs
 from ope_jax.estimators.registry import ESTIMATORS, HEADLINES, choose_estimators
 from ope_jax.inference import bounds
+from ope_jax.inference.headlines import settle_headlines
 from ope_jax.report.report import Report
 
 MAX_CANDIDATES = 10_000  # selection holds a candidates x candidates matrix
@@ -39,6 +40,7 @@ def evaluate(
     estimators: Iterable[str] | None = None,
     q: Any = "auto",
     behavior: Any = "auto",
+    assume: Iterable[str] = (),
     continuing: bool = False,
     confidence: float = 0.95,
     reward_bounds: tuple[float, float] | None = None,
@@ -60,6 +62,8 @@ def evaluate(
         estimators: by default every standard one that the inputs allow.
         q: "auto" fits a Q-model when the inputs allow, None never does; or the model's settings.
         behavior: how to model the logging policy when its propensities were not logged.
+        assume: what no log can check but you know: "complete_state", "no_confounding". An estimate that
+            rests on one recommends a candidate only if it is named here.
         continuing: value the task as if it had no time limit, by bootstrapping from the Q-model.
         confidence: of every interval and bound.
         reward_bounds: (low, high) of any one reward; asks for guaranteed bounds.
@@ -75,6 +79,7 @@ def evaluate(
     """
     check_gamma(gamma)
     check_confidence(confidence)
+    assumed = check_assumptions(assume)
     if not isinstance(bootstrap, (int, np.integer)) or not (bootstrap == 0 or 20 <= bootstrap <= MAX_DRAWS):
         raise InputError(
             f"bootstrap is {bootstrap!r}: it is 0, or a number of resamples from 20 to {MAX_DRAWS:,}."
@@ -96,15 +101,38 @@ def evaluate(
     if continuing and first.scores.v_end is None:
         raise InputError("The continuing value needs a Q-model: let evaluate fit one, or give Scores.v_end.")
     continuing = first.scores.v_end is not None
-    chosen = _estimators(wanted, first.rows.behavior_logp, first.scores)
-    headlines = _headlines(chosen, scored)
-    plan = _plan(chosen, headlines, first.rows.behavior_logp is not None, scored.clustered)
+    inputs = given_inputs(first.rows.behavior_logp, first.scores, scored.clustered)
+    chosen = _estimators(wanted, inputs)
+    preferred, weights_only = _headlines(chosen, scored)
+    headlines = [weights_only] * scored.count if weights_only else preferred
+    possible = {*preferred, *headlines} | (
+        {"wdr"} & {each.name for each in chosen} if weights_only else set()
+    )
+    plan = _plan(chosen, possible, inputs)
     limits, notes = assumptions.return_limits(scored, float(gamma), continuing, rewards, returns)
     with np.errstate(all="ignore"):  # what overflows or is undefined is caught by its verdict
-        reduced, tally = reduce_log(scored, plan, chain([first], jobs), headlines, limits)
+        passes = reduce_log(scored, plan, chain([first], jobs), headlines, possible, limits)
+        reduced, tally = passes.reduced, passes.tally
+        logged = tally.outcomes.least, tally.outcomes.greatest
+        extremes = assumptions.possible_returns(logged, scored.survey, rewards, returns)
         evidence = gather_evidence(
-            scored, plan, chosen, reduced, tally, names, headlines, confidence, continuing
+            scored,
+            plan,
+            chosen,
+            passes,
+            extremes,
+            names=names,
+            headlines=headlines,
+            confidence=confidence,
+            assumed=assumed,
         )
+        if len(possible) > 1 and weights_only:
+            evidence = settle_headlines(
+                evidence,
+                preferred,
+                weights_only,
+                lambda names: passes.pair_again(names).covariance(evidence.units),
+            )
         evidence = replace(evidence, notes=[*evidence.notes, *notes])
         if limits and tally.margins is not None:
             evidence = replace(
@@ -137,10 +165,7 @@ def _names(names: Sequence[str] | None, log: ScoredLog) -> list[str]:
     return names
 
 
-def _estimators(
-    wanted: tuple[Estimator, ...] | None, behavior_logp: Any, scores: Scores
-) -> tuple[Estimator, ...]:
-    given = given_inputs(behavior_logp, scores)
+def _estimators(wanted: tuple[Estimator, ...] | None, given: frozenset[str]) -> tuple[Estimator, ...]:
     if wanted is None:
         leading = [ESTIMATORS[name] for name in HEADLINES if set(ESTIMATORS[name].needs) <= set(given)]
         return tuple(dict.fromkeys([*choose_estimators(None, given), *leading]))
@@ -149,24 +174,27 @@ def _estimators(
     return (*chosen, WPDIS) if all(each.whole for each in chosen) else chosen
 
 
-def _headlines(chosen: tuple[Estimator, ...], log: ScoredLog) -> list[str]:
-    names = [each.name for each in chosen if not each.whole]
+def _headlines(chosen: tuple[Estimator, ...], log: ScoredLog) -> tuple[list[str], str | None]:
+    """The estimator preferred for each candidate, and the one that would lead with no Q-model."""
+    names, survey = [each.name for each in chosen if not each.whole], log.survey
+    # Where only the last step pays, normalising step by step loses the weight of episodes that drop out.
+    final = "wis" in names and not survey.early_rewards and survey.shortest < survey.longest
+    weights_only = ("wis" if final else "wpdis") if "wpdis" in names else None
     usual = next(name for name in (*HEADLINES, *names) if name in names)
     forced = {k: name for k, name in log.scorer.headline.items() if name in names}
-    return [forced.get(k, usual) for k in range(log.count)]
+    preferred = [forced.get(k, usual) for k in range(log.count)]
+    return [weights_only or name if name == "wpdis" else name for name in preferred], weights_only
 
 
-def _plan(chosen: tuple[Estimator, ...], headlines: list[str], weighted: bool, clustered: bool) -> Plan:
+def _plan(chosen: tuple[Estimator, ...], headlines: set[str], inputs: frozenset[str]) -> Plan:
     extra = [probes.LOGGED]
-    if weighted:
+    if "behavior_logp" in inputs:
         extra += [probes.EXCESS_RATIO, WPDIS]  # the latter brings the per-step weights, for their ESS
         extra += [probes.MODEL_GAP] * any("q" in each.needs for each in chosen)
-    plan = Plan(
-        tuple(each for each in chosen if not each.whole), weighted, tuple(extra), (LAST.name, STEP.name)
-    )
+    plan = Plan(tuple(each for each in chosen if not each.whole), inputs, tuple(extra))
     kept = (
         [each.name for each in plan.quantities]
-        if clustered
-        else [*sorted(set(headlines)), probes.LOGGED.name]
+        if "clusters" in inputs
+        else [*sorted(headlines), probes.LOGGED.name]
     )
     return replace(plan, kept=tuple(kept))

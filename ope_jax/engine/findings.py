@@ -2,94 +2,176 @@
 
 from dataclasses import replace
 
+import jax
 import numpy as np
 
+from ope_jax.core import censoring
 from ope_jax.core.candidates import Scores
 from ope_jax.core.episodes import Episodes
 from ope_jax.core.errors import InputError
-from ope_jax.core.verdict import Finding
+from ope_jax.core.verdict import COMPLETE_STATE, Finding, unassumed
 from ope_jax.engine import assumptions
-from ope_jax.engine.estimate import estimate_plan
+from ope_jax.engine.estimate import reduce_plan
+from ope_jax.engine.passes import Passes
 from ope_jax.engine.scored import ScoredLog
-from ope_jax.engine.tally import SAMPLE_CELLS, Tally
+from ope_jax.engine.tally import SAMPLE_CELLS
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.plan import Plan
 from ope_jax.estimators.probes import MODEL_GAP
 from ope_jax.inference import diagnostics
-from ope_jax.inference.estimates import Estimates, Reduced, conclude, measure
-from ope_jax.inference.evidence import Evidence, Probe, Sample, join_samples
+from ope_jax.inference.action_counts import refuted_propensities, rounding_error
+from ope_jax.inference.estimates import Conclusion, Reduced, conclude
+from ope_jax.inference.evidence import Evidence, Sample, join_samples
+from ope_jax.models import support
+from ope_jax.models.balance import imbalance
+from ope_jax.models.features import input_width
+from ope_jax.models.logged import with_logged_propensities
+
+PROBED_STEPS, PROBED_CELLS = 2**14, 2**21  # of the sample on which candidates are checked against gaps
+ROUNDED_STEPS = 512
+BALANCED_CELLS = 2**24
+MARGINAL = unassumed(
+    COMPLETE_STATE, "It weights each step by its state alone, whatever led there", "marginal"
+)
 
 
 def gather_evidence(
     log: ScoredLog,
     plan: Plan,
     chosen: tuple[Estimator, ...],
-    reduced: Reduced,
-    tally: Tally,
+    passes: Passes,
+    possible: tuple[float, float],
+    *,
     names: list[str],
     headlines: list[str],
     confidence: float,
-    continuing: bool,
+    assumed: tuple[str, ...],
 ) -> Evidence:
-    survey = log.survey
-    measured = measure(plan, reduced, log.gamma)
-    log.check_scores(np.flatnonzero(~measured.finite.all(1)), names)
-    probes = {each.name: Probe(*(x[:, i] for x in measured[:4])) for i, each in enumerate(plan.quantities)}
-    notes, findings = assumptions.end_findings(survey, float(log.gamma), continuing)
-    findings += [*log.scorer.findings, *assumptions.return_findings(tally.returns, continuing)]
-    findings += _probe_findings(plan, probes, reduced)
+    """`possible` is the range of returns that intervals allow for."""
+    survey, tally, continuing = log.survey, passes.tally, "v_end" in plan.inputs
+    returns = float(tally.outcomes.least), float(tally.outcomes.greatest)
     sample = join_samples(tally.samples) if tally.samples else None
-    estimates = conclude(plan, reduced, log.gamma, confidence)
-    whole = tuple(each for each in chosen if each.whole)
-    if whole:
-        estimates = _with_whole(estimates, whole, log, sample, reduced, confidence, continuing)
-    shares = {
-        blend.name: {rung.name: reduced.shares[blend.name][:, i] for i, rung in enumerate(blend.rungs)}
-        for blend in plan.blends
+    share, longest = censoring.cut_short(survey.ends, log.gamma, survey.episodes)
+    reduced = passes.reduced._replace(
+        outcomes=tally.outcomes._replace(least=possible[0], greatest=possible[1]),
+        cut_short=share * (not continuing),
+        longest=longest,
+    )
+    reduced, findings = _check_actions(log, reduced) if plan.weighted else (reduced, [])
+    reduced = reduced._replace(imbalance=_imbalance(log))
+    concluded = [(plan, conclude(plan, reduced, log.gamma, confidence))]
+    log.check_scores(np.flatnonzero(~concluded[0][1].facts.finite.all(1)), names)
+    if whole := tuple(each for each in chosen if each.whole):
+        concluded.insert(0, _conclude_whole(whole, log, sample, reduced, confidence, continuing))
+    estimates = concluded[-1][1].estimates
+    by_name = {
+        key: x | getattr(concluded[0][1].estimates, key)
+        for key, x in vars(estimates).items()
+        if isinstance(x, dict)
     }
+    measured, leverage, facts = (_by_quantity(concluded, part) for part in ("measured", "leverage", "facts"))
+
+    findings += [*log.scorer.findings, *assumptions.return_findings(returns, sample, continuing)]
+    if plan.weighted:
+        findings += diagnostics.coverage_findings(measured, reduced, names, log.logged_propensities)
+    if MODEL_GAP.name in measured:
+        findings += diagnostics.model_findings(measured)
+    if "log_marginal" in plan.inputs and survey.longest > 1 and not log.scorer.whole_histories:
+        findings.append(MARGINAL)
+    notes = [*assumptions.end_notes(survey, continuing), *assumptions.contradiction_notes(survey)]
     return Evidence(
         names=names,
+        origin=log.origin,
         gamma=float(log.gamma),
         confidence=confidence,
         continuing=continuing,
+        assumed=assumed,
         episodes=survey.episodes,
         steps=survey.steps,
         units=survey.units,
-        estimates=diagnostics.apply_findings(estimates, chosen, findings, shares),
+        outcomes=reduced.outcomes,
+        by_rules=replace(estimates, **by_name),
+        measured=measured,
+        leverage=leverage,
+        facts=facts,
         headlines=headlines,
-        probes=probes,
-        covariance=tally.products * survey.units / max(survey.units - 1, 1),
-        gain=tally.gain,
+        covariance=passes.pairing.covariance(survey.units),
+        gains=passes.pairing.gains,
         findings=findings,
-        notes=[*log.notes, *log.scorer.notes, *notes, *assumptions.contradiction_notes(survey)],
+        notes=[*log.notes, *log.scorer.notes, *notes],
         seed=log.options.seed,
-        returns=tally.returns,
+        returns=returns,
         weights=diagnostics.weight_diagnostics(reduced, sample, survey.episodes, survey.longest)
         if sample
         else {},
         sample=sample,
-        shares=shares,
+        shares={
+            blend.name: {rung.name: reduced.shares[blend.name][:, i] for i, rung in enumerate(blend.rungs)}
+            for blend in plan.blends
+        },
         models=log.scorer.details,
     )
 
 
-def _probe_findings(plan: Plan, probes: dict[str, Probe], reduced: Reduced) -> list[Finding]:
-    if not plan.weighted:
-        return []
-    by_model = diagnostics.model_findings(probes) if MODEL_GAP.name in probes else []
-    return [*diagnostics.coverage_findings(probes, reduced), *by_model]
+def _by_quantity(concluded: list[tuple[Plan, Conclusion]], part: str) -> dict:
+    """One part of the conclusions by the name of the quantity, [K] each."""
+    found = {}
+    for plan, conclusion in concluded:
+        whole = getattr(conclusion, part)
+        whole = jax.tree.map(
+            lambda x, shape=conclusion.measured.value.shape: np.broadcast_to(x, shape), whole
+        )
+        found |= {each.name: type(whole)(*(x[:, i] for x in whole)) for i, each in enumerate(plan.quantities)}
+    return found
 
 
-def _with_whole(
-    estimates: Estimates,
+def _check_actions(log: ScoredLog, reduced: Reduced) -> tuple[Reduced, list[Finding]]:
+    """What the logged actions and propensities say: whether those are wrong, rounded, or leave gaps."""
+    counts, logged, sample = log.survey.actions, log.logged_propensities, log.sample
+    some = sample.random_part(min(PROBED_STEPS if counts else ROUNDED_STEPS, PROBED_CELLS // log.count))
+    steps, findings = with_logged_propensities(some.steps), []
+    if logged:
+        behavior = np.asarray(steps.behavior_logp)[:ROUNDED_STEPS]
+        rounding = rounding_error(behavior[None], behavior)
+        if log.scorer.chooser is None:  # whole distributions are normalised, which undoes their rounding
+            rounding = rounding + rounding_error(some.candidates.logp[:, :ROUNDED_STEPS], behavior)
+        reduced = reduced._replace(weight_slack=np.expm1(rounding * log.survey.steps / log.survey.episodes))
+        findings += refuted_propensities(counts) if counts else []
+    if counts is None or steps.behavior_probs is not None:
+        return reduced, findings
+    gaps = [*support.counted_gaps(counts, logged, log.origin)]
+    gaps += [] if logged else support.group_gaps(sample.steps, log.origin)
+    chances, more = support.gap_findings(
+        gaps, steps, some.candidates, log.scorer.chooser, log.survey.episodes, log.origin
+    )
+    if chances.any():
+        reduced = reduced._replace(
+            uncovered=np.maximum(chances, 0 if reduced.uncovered is None else reduced.uncovered)
+        )
+    return reduced, findings + more
+
+
+def _imbalance(log: ScoredLog) -> np.ndarray | None:
+    scorer = log.scorer
+    if scorer.propensities is None or log.sample.steps.observations is None:
+        return None
+    cells = log.count + input_width(log.sample.steps.observations)
+    some = log.sample.random_part(max(BALANCED_CELLS // cells, 1))
+    scores = some.candidates if scorer.chooser is None else scorer.chooser.scores(some.steps, some.candidates)
+    return imbalance(
+        scorer.with_propensities(some.steps), scores.logp, scorer.propensities.choices, float(log.gamma)
+    )
+
+
+def _conclude_whole(
     whole: tuple[Estimator, ...],
     log: ScoredLog,
     sample: Sample | None,
     reduced: Reduced,
     confidence: float,
     continuing: bool,
-) -> Estimates:
-    """Add the estimators that see each episode as one step, with its last weight and its return."""
+) -> tuple[Plan, Conclusion]:
+    """The estimators that see each episode as one step, with its last weight and its return."""
     assert sample is not None
     if continuing or log.clustered or len(sample.returns) < log.survey.episodes:
         raise InputError(
@@ -101,9 +183,15 @@ def _with_whole(
         sample.returns[:, None], ones, np.log(sample.row_weights)[:, None], weights=sample.row_weights
     )
     uncovered = None if reduced.uncovered is None else reduced.uncovered[:, None] * ones
-    scores = Scores(sample.log_weights[..., None], uncovered=uncovered)
-    more = estimate_plan(episodes, scores, log.gamma, Plan(whole, weighted=True), confidence, 1)
-    by_name = {
-        name: {**x, **getattr(more, name)} for name, x in vars(estimates).items() if isinstance(x, dict)
-    }
-    return replace(estimates, **by_name)
+    scores, plan = (
+        Scores(sample.log_weights[..., None], uncovered=uncovered),
+        Plan(whole, frozenset({"behavior_logp"})),
+    )
+    more = reduce_plan(episodes, scores, log.gamma, plan, 1)
+    more = more._replace(
+        imbalance=reduced.imbalance,
+        weight_slack=reduced.weight_slack,
+        cut_short=reduced.cut_short,
+        longest=reduced.longest,
+    )
+    return plan, conclude(plan, more, log.gamma, confidence)

@@ -38,9 +38,12 @@ def first_pass(plan: Plan, columns: Columns) -> Totals:
 
 
 def blend_pass(plan: Plan, columns: Columns, totals: Totals) -> dict[str, Array]:
-    """[R, R] the covariance of each blend's rungs."""
-    stacks = {blend.name: _rung_influence(blend, columns, totals) for blend in plan.blends}
-    return {name: stack @ stack.T for name, stack in stacks.items()}
+    """[R, N] the influence terms of each blend's rungs."""
+    return {blend.name: _rung_influence(blend, columns, totals) for blend in plan.blends}
+
+
+def covariance_of(influence: Array) -> Array:
+    return influence @ influence.mT
 
 
 def choose_shares(
@@ -62,20 +65,26 @@ def last_pass(plan: Plan, columns: Columns, totals: Totals, shares: dict[str, Ar
         else columns.influence(each.parts, totals)
         for each in plan.quantities
     }
-    clusters = columns.view.block.rows.clusters
-    by_unit = [x if clusters is None else sum_by(clusters, x, len(x)) for x in influence.values()]
+    by_unit = _by_unit(columns.xp.stack(list(influence.values())), columns.view.block)
     log_weight = LAST.log(columns.view) if plan.weighted and plan.kept else None
-    return Spread(
-        moments(columns.xp.stack(by_unit)), {name: influence[name] for name in plan.kept}, log_weight
-    )
+    return Spread(moments(by_unit), {name: influence[name] for name in plan.kept}, log_weight)
 
 
 def reduce_candidate(plan: Plan, block: Block, scores: Scores) -> tuple[Totals, dict[str, Array], Spread]:
     """All passes at once, when the block is the whole log; they share the weights."""
     columns = Columns(View(block, scores))
     totals = first_pass(plan, columns)
-    shares = choose_shares(plan, totals, blend_pass(plan, columns, totals), block.rows.gamma)
+    covariances = {
+        name: covariance_of(_by_unit(x, block)) for name, x in blend_pass(plan, columns, totals).items()
+    }
+    shares = choose_shares(plan, totals, covariances, block.rows.gamma)
     return totals, shares, last_pass(plan, columns, totals, shares)
+
+
+def _by_unit(influence: Array, block: Block) -> Array:
+    """[R, N], with each cluster's terms added up."""
+    clusters = block.rows.clusters
+    return influence if clusters is None else block.xp.stack([sum_by(clusters, x, len(x)) for x in influence])
 
 
 def _rung_influence(estimator: Estimator, columns: Columns, totals: Totals) -> Array:

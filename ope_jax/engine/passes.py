@@ -1,8 +1,9 @@
 """The passes over a whole log, with their results merged in float64."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import reduce
 from itertools import chain
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -10,52 +11,92 @@ import numpy as np
 from ope_jax.core.arrays import Array, PyTree, float64
 from ope_jax.core.block import Block, View
 from ope_jax.core.candidates import Scores
+from ope_jax.core.moments import moments
 from ope_jax.core.reduction import Columns, Totals, episode_count, merge_totals, widen_totals
 from ope_jax.engine import kernel
 from ope_jax.engine.runner import Done, Job, run
 from ope_jax.engine.scored import ScoredLog
-from ope_jax.engine.tally import Tallier, Tally
+from ope_jax.engine.tally import SAMPLE_CELLS, ClusterSums, Influence, Pairing, Tally, pair, tally_tile
 from ope_jax.estimators.plan import Plan, scaled_value_of
 from ope_jax.inference.estimates import Reduced
 from ope_jax.inference.evidence import join_samples
 
 
+class Passes(NamedTuple):
+    reduced: Reduced
+    tally: Tally
+    pairing: Pairing
+    pair_again: Callable[[list[str]], Pairing]  # for other headlines; another pass, if the log is large
+
+
 def reduce_log(
-    log: ScoredLog, plan: Plan, jobs: Iterator[Job], headlines: list[str], limits: tuple[float, float] | None
-) -> tuple[Reduced, Tally]:
-    """`jobs` is the first pass. A log that fits one tile needs no other."""
-    first = next(jobs)
-    finished: Iterable[tuple[Done, kernel.Spread]]
-    if log.is_whole(first):
-        (done,) = run(_all_passes, plan, chain([first], jobs))
-        totals, shares = float64(done.results[:2])
-        finished = [(done, done.results[2])]
-    else:
-        totals = merged_totals(log, run(_first_pass, plan, chain([first], jobs)))
-        wide = widen_totals(
-            totals, _room(log.survey.longest), {p.weights.name for p in plan.parts if p.weights.per_step}
-        )
-        shares = _shares(log, plan, wide) if plan.blends else {}
-        finished = (
-            (done, done.results) for done in run(_last_pass, plan, log.jobs("intervals"), (wide, shares))
-        )
-    quantities = {each.name: each for each in plan.quantities}
-    log_scales = {
-        name: scaled_value_of(quantities[name], totals, shares, log.gamma)[1] for name in set(headlines)
+    log: ScoredLog,
+    plan: Plan,
+    jobs: Iterator[Job],
+    headlines: list[str],
+    options: Collection[str],
+    limits: tuple[float, float] | None,
+) -> Passes:
+    """`jobs` is the first pass, and `options` are the estimators that could become headlines."""
+    totals, shares, last_pass = _first_passes(log, plan, jobs)
+    scales = {
+        each.name: np.exp(scaled_value_of(each, totals, shares, log.gamma)[1])
+        for each in plan.estimators
+        if each.name in options
     }
-    scales = np.exp([log_scales[name][k] for k, name in enumerate(headlines)])
-    tallier = Tallier(log.survey, tuple(quantities), headlines, scales, limits, log.options.seed)
-    for done, spread in finished:
-        tallier.add(done, spread)
-    assert tallier.total is not None
-    samples = tallier.total.samples
-    tally = log.merge_hosts(
-        tallier.total._replace(samples=(join_samples(samples),) if samples else ()), Tally.merge
-    )
-    if tallier.by_cluster is not None:
-        tally = tallier.with_clusters(tally, log.merge_hosts(tallier.by_cluster, np.add))
+    survey, tally, pairing = log.survey, None, None
+    by_cluster = None if survey.clusters is None else ClusterSums(survey.clusters)
+    small = len(options) > 1 and len(plan.kept) * log.count * survey.episodes <= SAMPLE_CELLS
+    kept: list[Influence] = []
+    for job, spread in last_pass():
+        part = tally_tile(job, spread, survey, limits, log.options.seed)
+        tally = tally.merge(part) if tally else part
+        if by_cluster:
+            by_cluster.add(job.tile, spread.kept)
+            continue
+        paired = pair(_influence(job, spread), scales, headlines)
+        pairing = pairing.merge(paired) if pairing else paired
+        kept += [_influence(job, spread)] * small
+    assert tally is not None
+    samples = (join_samples(tally.samples),) if tally.samples else ()
+    tally = log.merge_hosts(tally._replace(samples=samples), Tally.merge)
     uncovered = None if tally.uncovered is None else tally.uncovered / episode_count(totals)
-    return Reduced(totals, shares, tally.moments, np.float64(log.survey.units), uncovered), tally
+    reduced = Reduced(totals, shares, tally.moments, tally.outcomes, np.float64(survey.units), uncovered)
+    if by_cluster:
+        sums = log.merge_hosts(by_cluster.sums, _add)
+        each = (moments(sums[quantity.name]) for quantity in plan.quantities)
+        reduced = reduced._replace(moments=jax.tree.map(lambda *x: np.stack(x, -1), *each))
+        return Passes(reduced, tally, pair(sums, scales, headlines), lambda names: pair(sums, scales, names))
+
+    def pair_again(names: list[str]) -> Pairing:
+        terms = kept or (_influence(*each) for each in last_pass())
+        return log.merge_hosts(reduce(Pairing.merge, (pair(x, scales, names) for x in terms)), Pairing.merge)
+
+    assert pairing is not None
+    return Passes(reduced, tally, log.merge_hosts(pairing, Pairing.merge), pair_again)
+
+
+def _first_passes(
+    log: ScoredLog, plan: Plan, jobs: Iterator[Job]
+) -> tuple[Totals, dict[str, Array], Callable[[], Iterable[tuple[Job, kernel.Spread]]]]:
+    """The totals, the blends' shares, and a way to make the last pass. A log of one tile needs only one."""
+    first = next(jobs)
+    if log.is_whole(first) and not (log.clustered and plan.blends):
+        (done,) = run(_all_passes, plan, chain([first], jobs))
+        return *float64(done.results[:2]), lambda: [(done.job, done.results[2])]
+    totals = merged_totals(log, run(_first_pass, plan, chain([first], jobs)))
+    per_step = {part.weights.name for part in plan.parts if part.weights.per_step}
+    wide = widen_totals(totals, _room(log.survey.longest), per_step)
+    shares = _shares(log, plan, wide) if plan.blends else {}
+    return totals, shares, lambda: run(_last_pass, plan, log.jobs("intervals"), (wide, shares))
+
+
+def _influence(job: Job, spread: kernel.Spread) -> Influence:
+    return {name: x[:, : len(job.tile.episodes)] for name, x in spread.kept.items()}
+
+
+def _add(left: PyTree, right: PyTree) -> PyTree:
+    return jax.tree.map(np.add, left, right)
 
 
 def merged_totals(log: ScoredLog, results: Iterable[Done]) -> Totals:
@@ -74,11 +115,16 @@ def _room(longest: int) -> int:
 
 
 def _shares(log: ScoredLog, plan: Plan, totals: Totals) -> dict[str, Array]:
-    def add(left: PyTree, right: PyTree) -> PyTree:
-        return jax.tree.map(np.add, left, right)
-
-    tiles = (float64(done.results) for done in run(_blend_pass, plan, log.jobs("blending"), totals))
-    covariances = log.merge_hosts(reduce(add, tiles), add)
+    if log.survey.clusters is None:
+        tiles = (
+            float64(done.results) for done in run(_blend_covariances, plan, log.jobs("blending"), totals)
+        )
+        covariances = log.merge_hosts(reduce(_add, tiles), _add)
+    else:
+        by_cluster = ClusterSums(log.survey.clusters)
+        for job, influence in run(_blend_pass, plan, log.jobs("blending"), totals):
+            by_cluster.add(job.tile, influence)
+        covariances = jax.tree.map(kernel.covariance_of, log.merge_hosts(by_cluster.sums, _add))
     return kernel.map_candidates(
         lambda one: kernel.choose_shares(plan, one[0], one[1], log.gamma), (totals, covariances), 1
     )
@@ -94,6 +140,10 @@ def _first_pass(plan: Plan, block: Block, scores: Scores, _: None, __: None) -> 
 
 def _blend_pass(plan: Plan, block: Block, scores: Scores, totals: Totals, _: None) -> PyTree:
     return kernel.blend_pass(plan, Columns(View(block, scores)), totals)
+
+
+def _blend_covariances(plan: Plan, block: Block, scores: Scores, totals: Totals, _: None) -> PyTree:
+    return jax.tree.map(kernel.covariance_of, _blend_pass(plan, block, scores, totals, None))
 
 
 def _last_pass(plan: Plan, block: Block, scores: Scores, given: PyTree, _: None) -> PyTree:

@@ -32,7 +32,7 @@ def bootstrap_all(
     return {
         each.name: [
             bootstrap_intervals(
-                values[k, :, i], value, evidence.probes[each.name].skew[k], evidence.confidence
+                values[k, :, i], value, evidence.measured[each.name].skew[k], evidence.confidence
             )
             for k, value in enumerate(evidence.estimates.value[each.name])
         ]
@@ -42,7 +42,7 @@ def bootstrap_all(
 
 def resample(log: ScoredLog, plan: Plan, shares: dict[str, Array], draws: int) -> Array:
     """[K, draws, estimators] values on resamples that all candidates share; NaN where one is 0 / 0."""
-    plan = replace(plan, probes=(), squared=(), kept=())
+    plan = replace(plan, probes=(), kept=())
     passes = -(-draws // max(LEAST_DRAWS, SUM_CELLS // (log.count * log.survey.longest)))
     size = -(-draws // passes)
     seed, values = log.options.seed, []

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from ope_jax.core.arrays import Array, PyTree, device_float
+from ope_jax.core.arrays import PyTree, device_float
 from ope_jax.core.block import Block, Rows
 from ope_jax.core.candidates import SCORES_PER_STEP, Scores
 from ope_jax.engine.kernel import group_size, map_candidates
@@ -38,7 +38,6 @@ class Job(NamedTuple):
 
 class Done(NamedTuple):
     job: Job
-    returns: np.ndarray  # [rows] each episode's discounted return
     results: PyTree  # [K, ...]
 
 
@@ -78,8 +77,8 @@ def _call_size(tile: Tile, count: int, workers: int) -> int:
 
 
 def _collect(job: Job, futures: list[Future]) -> Done:
-    returns, parts = zip(*(future.result() for future in futures), strict=True)
-    return Done(job, returns[0], jax.tree.map(lambda *x: np.concatenate(x)[: len(job.scores.logp)], *parts))
+    parts = [future.result() for future in futures]
+    return Done(job, jax.tree.map(lambda *x: np.concatenate(x)[: len(job.scores.logp)], *parts))
 
 
 def _call(
@@ -118,14 +117,10 @@ def _staging(shape: tuple[int, ...], dtype: np.dtype) -> Iterator[list[np.ndarra
     _spare.append(memory)
 
 
-def _apply(
-    stage: Stage, plan: Plan, rows: Rows, scores: Scores, given: PyTree, shared: PyTree
-) -> tuple[Array, PyTree]:
+def _apply(stage: Stage, plan: Plan, rows: Rows, scores: Scores, given: PyTree, shared: PyTree) -> PyTree:
     block = Block(rows)
     group = group_size(rows.rewards.size)
-    return block.returns, map_candidates(
-        lambda one: stage(plan, block, one[0], one[1], shared), (scores, given), group
-    )
+    return map_candidates(lambda one: stage(plan, block, one[0], one[1], shared), (scores, given), group)
 
 
 @cache

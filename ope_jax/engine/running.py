@@ -12,13 +12,13 @@ import numpy as np
 from ope_jax.core.arrays import Array, constant, divide, sum_by
 from ope_jax.core.block import Block, View
 from ope_jax.core.candidates import Scores, map_logged
-from ope_jax.core.censoring import too_many_unseen
+from ope_jax.core.censoring import count_ends, too_many_unseen
 from ope_jax.core.checks import check_confidence, check_count, check_gamma
 from ope_jax.core.episodes import Episodes
 from ope_jax.core.errors import InputError
 from ope_jax.core.moments import Moments
+from ope_jax.core.outcomes import Outcomes, merge_outcomes, outcomes_of
 from ope_jax.core.reduction import ROWS, Columns, Sums, Totals, episode_count
-from ope_jax.core.verdict import Verdict
 from ope_jax.core.weights import ZERO
 from ope_jax.engine.estimate import essentials, plan_for, rows_of
 from ope_jax.engine.gram import TINY, Summary, add_batch, merge_summaries
@@ -37,7 +37,9 @@ class Counts(NamedTuple):
     """Plain sums over batches."""
 
     lengths: Array  # [H + 1] episodes of each length
-    stranded: Array  # [H + 1] the weight of unfinished episodes that were the longest of their batch
+    stranded: (
+        Array  # [2, H + 1] the weight of the stopped, and of the unfinished, among their batch's longest
+    )
     uncovered: Array  # [K]
 
 
@@ -51,6 +53,7 @@ class Running:
 
     summary: Summary  # stacked over candidates
     counts: Counts
+    outcomes: Outcomes
     plan: Plan = field(metadata={"static": True})
     gamma: float = field(metadata={"static": True})
 
@@ -72,8 +75,9 @@ class Running:
             raise InputError("gamma is traced: a running state keeps one discount, as a plain number.")
         check_gamma(gamma)
         plan = _plan(estimators)
-        counts = Counts(jnp.zeros(horizon + 1, int), jnp.zeros(horizon + 1), jnp.zeros(candidates))
-        return cls(_empty_summary(plan, candidates, horizon), counts, plan, float(gamma))
+        counts = Counts(jnp.zeros(horizon + 1, int), jnp.zeros((2, horizon + 1)), jnp.zeros(candidates))
+        outcomes = Outcomes(*jnp.zeros(2), *jnp.zeros((2, horizon + 1)), *jnp.array([np.inf, -np.inf]))
+        return cls(_empty_summary(plan, candidates, horizon), counts, outcomes, plan, float(gamma))
 
     @property
     def candidates(self) -> int:
@@ -133,7 +137,7 @@ def _plan(names: Iterable[str] | None) -> Plan:
                 f"The estimator {estimator.name!r} tunes itself on the whole log, so it has no running "
                 "state: use ope.estimate, or ope.evaluate on the batches."
             )
-    return Plan(chosen, weighted=any("behavior_logp" in estimator.needs for estimator in chosen))
+    return Plan(chosen, frozenset(need for estimator in chosen for need in estimator.needs))
 
 
 def _empty_summary(plan: Plan, candidates: int, horizon: int) -> Summary:
@@ -172,19 +176,24 @@ def _update(state: Running, episodes: Episodes, scores: Scores) -> Running:
 
     summary = map_candidates(add, (state.summary, scores), group_size(episodes.rewards.size + gram[0].size))
     counts = jax.tree.map(jnp.add, state.counts, _count(block, episodes, scores))
-    return replace(state, summary=summary, counts=counts)
+    return replace(
+        state, summary=summary, counts=counts, outcomes=merge_outcomes(state.outcomes, outcomes_of(block))
+    )
 
 
 def _count(block: Block, episodes: Episodes, scores: Scores) -> Counts:
     rows, size = block.rows, block.width + 1
-    stranded, uncovered = jnp.zeros_like(rows.weights), jnp.zeros(len(scores.logp), rows.gamma.dtype)
-    unfinished: Array = episodes.unfinished
+    stranded, uncovered = (
+        jnp.zeros((2, size), rows.gamma.dtype),
+        jnp.zeros(len(scores.logp), rows.gamma.dtype),
+    )
     if rows.censored is not None:  # those that are censored have no weight left
-        stranded = jnp.where(unfinished, jnp.exp(constant(block.log_logged_weights)), 0)
+        left = jnp.exp(constant(block.log_logged_weights))
+        stranded = count_ends(rows.lengths, episodes.stopped, episodes.unfinished, left, block.width)[1:]
     if scores.uncovered is not None:
         uncovered = jnp.where(rows.lengths > 0, scores.uncovered, 0) @ block.row_weights
     present = (rows.lengths > 0).astype(int)
-    return Counts(sum_by(rows.lengths, present, size), sum_by(rows.lengths, stranded, size), uncovered)
+    return Counts(sum_by(rows.lengths, present, size), stranded, uncovered)
 
 
 @jax.jit
@@ -195,7 +204,10 @@ def _merge(left: Running, right: Running) -> Running:
     summary = map_candidates(
         lambda pair: merge(*pair), (left.summary, right.summary), group_size(gram[0].size)
     )
-    return replace(left, summary=summary, counts=jax.tree.map(jnp.add, left.counts, right.counts))
+    counts = jax.tree.map(jnp.add, left.counts, right.counts)
+    return replace(
+        left, summary=summary, counts=counts, outcomes=merge_outcomes(left.outcomes, right.outcomes)
+    )
 
 
 @partial(jax.jit, static_argnums=1)
@@ -205,10 +217,13 @@ def _result(state: Running, confidence: float) -> Estimates:
     units, weight = state.episodes.astype(dtype), episode_count(summary.totals)
     # Each batch took its longest episode for the time limit. Longer ones in other batches show that it was not.
     outlasted = jnp.cumsum(counts.lengths[::-1])[::-1] > counts.lengths
-    unseen = jnp.where(outlasted, 0, counts.stranded) @ state.gamma ** jnp.arange(len(outlasted))
-    cut_short = too_many_unseen(divide(unseen, weight[0]), units)
-    reduced = Reduced(summary.totals, {}, summary.moments, units, divide(counts.uncovered, weight), cut_short)
-    found = conclude(state.plan, reduced, jnp.asarray(state.gamma, dtype), confidence)
-    errors = divide(jnp.where(outlasted, counts.stranded, 0).sum(), weight) * jnp.sqrt(units)
-    best = jnp.where(errors > STRANDED_ERRORS, Verdict.UNRELIABLE.value, Verdict.RELIABLE.value)
-    return replace(found, verdict={name: jnp.maximum(x, best) for name, x in found.verdict.items()})
+    unseen = jnp.where(outlasted, 0, counts.stranded[1]) @ state.gamma ** jnp.arange(len(outlasted))
+    unseen = divide(unseen, weight[0])
+    errors = divide(jnp.where(outlasted, counts.stranded[0], 0).sum(), weight) * jnp.sqrt(units)
+    reduced = Reduced(
+        summary.totals, {}, summary.moments, state.outcomes, units, divide(counts.uncovered, weight)
+    )
+    reduced = reduced._replace(
+        cut_short=unseen * too_many_unseen(unseen, units), stranded=errors > STRANDED_ERRORS
+    )
+    return conclude(state.plan, reduced, jnp.asarray(state.gamma, dtype), confidence).estimates

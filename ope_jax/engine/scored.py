@@ -54,16 +54,21 @@ class ScoredLog:
         self.survey = Survey()
         self.gamma = np.float64(options.gamma)
         self.count = count_candidates(first.candidates)
-        self.names, self.width = first.names, first.width
+        self.names, self.width, self.origin = first.names, first.width, first.origin
         self.notes = dict.fromkeys(first.notes)
         self.weighted_rows, self.clustered = "weights" in self._fields, "clusters" in self._fields
-        self.exact_weights = bool({"behavior_logp", "behavior_probs"} & self._fields)
+        self.logged_propensities = self.exact_weights = bool(
+            {"behavior_logp", "behavior_probs"} & self._fields
+        )
 
     def prepare(self, survey_first: bool) -> None:
         """Check the log and fit the models."""
         sample, source = self._first, self._source
         del self._first
         fit = needs_fit(sample.steps, sample.candidates, self.options)
+        if fit:
+            source.key_episodes()
+            sample = next(iter(source)) if source.in_memory else sample
         # A stream is surveyed during its first pass, unless that pass needs the survey's results.
         if (
             survey_first
@@ -84,6 +89,7 @@ class ScoredLog:
                 "whose sums fit in memory. Evaluate fewer candidates at a time."
             )
         self.scorer = fit_scorer(sample.steps, sample.candidates, self.options)
+        self.sample = sample
 
     def merge_hosts(self, summary: T, merge: Callable[[T, T], T]) -> T:
         return merge_hosts(summary, merge) if self._source.all_hosts else summary
@@ -96,7 +102,7 @@ class ScoredLog:
         most_rows = min(most_rows, max(PER_EPISODE_CELLS // self.count, 2**10))
         device_type = device_float()
         for batch in self._with_progress(self.batches(), label):
-            censor = self.survey if self.survey.unfinished and batch.candidates.v_end is None else None
+            censor = self.survey if self.survey.censored and batch.candidates.v_end is None else None
             for tile in tiles.cut(batch.steps, censor, most_cells, most_rows, self._compile_from(batch)):
                 rows = tile.rows(
                     self.options.gamma, device_type if tile.compiled else np.dtype(np.float64), censor

@@ -12,7 +12,7 @@ from ope_jax.core.checks import require_indices, step_place
 from ope_jax.core.errors import InputError
 from ope_jax.core.policies import Policies, count_policies
 from ope_jax.core.steps import Steps
-from ope_jax.core.verdict import Finding, Verdict
+from ope_jax.core.verdict import COMPLETE_STATE, MODEL, Finding, Verdict, unassumed
 from ope_jax.engine.scorer_q import QModel, fit_steps
 from ope_jax.models.choices import Chooser
 from ope_jax.models.config import ModelOptions, Training
@@ -23,16 +23,22 @@ from ope_jax.models.propensities import Propensities, fit_propensities
 
 __all__ = ["ModelOptions", "Scorer", "count_candidates", "fit_scorer", "needs_fit"]
 
-OTHER_CANDIDATES = (
-    "The given Q was fitted for other candidates. Doubly robust estimates still hold, but the direct "
-    "method does not. Refit it: ope.fit_q(..., start=model)."
-)
 ENOUGH_EPISODES = 50  # the effective sample size from which products of ratios serve
 LEARNT_RATIOS = Finding(
     "Its importance weights collapse, so it rests on learned state ratios, whose own error the interval leaves "
-    "out. Use it to shortlist; to compare it with confidence, log with a policy nearer to it.",
-    Verdict.CAUTION,
+    "out. Take it as a guess; for an interval that holds, log with a policy nearer to it.",
+    Verdict.UNRELIABLE,
     "marginal",
+    rests_on=MODEL,
+)
+CONTINUED_BY_TABLE = unassumed(
+    COMPLETE_STATE, "A table of counts values what follows the log's last steps", "all"
+)
+CONTINUED_BY_MODEL = Finding(
+    "A Q-model values what follows the log's last steps. The interval allows for as much error there as the "
+    "model shows within the log.",
+    Verdict.CAUTION,
+    rests_on=MODEL,
 )
 
 
@@ -66,6 +72,7 @@ class Scorer:
     state_ratios: Callable[[Steps, np.ndarray], np.ndarray] | None = (
         None  # [K, T], from the log action ratios
     )
+    whole_histories: bool = False  # the state ratios are products of all past ratios, so assume nothing
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     headline: dict[int, str] = field(default_factory=dict)
@@ -116,6 +123,8 @@ def fit_scorer(sample: Steps, candidates: Any, options: ModelOptions) -> Scorer:
     direct_only = isinstance(candidates, Scores) and candidates.q is not None and sample.actions is None
     if _lacks_propensities(sample) and not direct_only:
         _add_propensities(scorer, sample, options)
+    if isinstance(candidates, Scores) and candidates.v_end is not None:
+        scorer.findings.append(CONTINUED_BY_MODEL)
     if scorer.chooser is None or not needs_fit(sample, candidates, options):
         return scorer
     sample = scorer.with_propensities(sample)
@@ -168,8 +177,7 @@ def _add_q(scorer: Scorer, sample: Steps, candidates: Any, chooser: Chooser, opt
     if isinstance(options.q, QModel):
         model: QModel | None = options.q
         options.q.require_fit_for(len(chooser.kinds), options)
-        if not options.q.is_for(candidates):
-            scorer.findings.append(Finding(OTHER_CANDIDATES, Verdict.UNRELIABLE, "dm"))
+        options.q.require_candidates(sample, candidates, chooser)
     else:
         required = options.continuing or isinstance(options.q, Training)
         model = fit_steps(sample, candidates, chooser, options, required=required)
@@ -181,13 +189,20 @@ def _add_q(scorer: Scorer, sample: Steps, candidates: Any, chooser: Chooser, opt
     scorer.model = model
     scorer.findings += model.findings
     scorer.headline |= dict.fromkeys(np.flatnonzero(model.fitted.failed).tolist(), "wpdis")
-    how = "counted exactly in a table"
-    if model.convergence is not None:
-        scorer.details["convergence"] = model.convergence
-        how = "fitted by a network"
-    scorer.notes.append(f"Q was {how}, cross-fitted on {model.fitted.episodes:,} episodes.")
-    if model.convergence is not None:
-        scorer.notes += _fit_notes(model.findings)
+    episodes = f"cross-fitted on {model.fitted.episodes:,} episodes"
+    if isinstance(model.fitted, CountedQ):
+        scorer.whole_histories = not model.fitted.model.markov
+        scorer.findings += [CONTINUED_BY_TABLE] * options.continuing
+        scorer.notes.append(f"Q was counted in a table, {episodes}.")
+        return
+    scorer.details["convergence"] = model.convergence
+    scorer.findings += [CONTINUED_BY_MODEL] * options.continuing
+    note = f"Q was fitted by a network, {episodes}."
+    if (better := model.fitted.linear.better).any():
+        note += (
+            f" For {better.sum()} of {len(better)} candidates a ridge model did better, and is used instead."
+        )
+    scorer.notes += [note, *_fit_notes(model.findings)]
 
 
 def _fit_notes(findings: list[Finding]) -> list[str]:
@@ -208,7 +223,7 @@ def _add_state_ratios(
     shares = effective_shares(sample, candidates, chooser)
     enough = shares * len(sample.lengths) >= ENOUGH_EPISODES
     if not can_fold(sample, options.seed) or (enough | np.isnan(shares)).all():
-        scorer.state_ratios = past_ratios
+        scorer.state_ratios, scorer.whole_histories = past_ratios, True
         return
     fitted = fit_state_ratios(sample, candidates, chooser, options)
     scorer.state_ratios = lambda steps, _: fitted(steps)
@@ -225,13 +240,13 @@ def _explain_smoothing(scorer: Scorer, chooser: Chooser) -> None:
         len(chooser.bandwidth) > 4
     )
     for index in chooser.smoothed:
-        direct = scorer.model is not None and index not in scorer.headline
+        direct = scorer.model is not None and not scorer.model.fitted.failed[index]
         reason = (
             "It is deterministic with continuous actions, so it has no density ratio. "
             + "Its headline is the direct method. " * direct
             + f"Weighted estimates use a Gaussian kernel around its action (bandwidth {widths}, unless it "
-            "set its own), which biases them."
+            "set its own), which biases them, so nothing in the log bounds the error."
         )
-        scorer.findings.append(Finding(reason, Verdict.CAUTION, "all", index))
+        scorer.findings.append(Finding(reason, Verdict.UNRELIABLE, "all", index))
         if direct:
             scorer.headline[index] = "dm"

@@ -1,8 +1,7 @@
 """A fitted Q-model as users hold it, whichever kind it is."""
 
-import hashlib
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,10 +10,11 @@ from ope_jax.core.candidates import ActionProbs, Scores, map_logged
 from ope_jax.core.checks import check_gamma, check_steps
 from ope_jax.core.episodes import PER_STEP, Episodes
 from ope_jax.core.errors import InputError
+from ope_jax.core.keys import Keyer
 from ope_jax.core.log import Log
 from ope_jax.core.steps import Steps
 from ope_jax.core.verdict import Finding
-from ope_jax.engine.batches import Source
+from ope_jax.engine.batches import Batch, Source
 from ope_jax.models.choices import Chooser
 from ope_jax.models.config import ModelOptions, Training
 from ope_jax.models.counted_q import CountedQ, fit_counted_q
@@ -23,6 +23,29 @@ from ope_jax.models.logged import with_logged_propensities
 
 if TYPE_CHECKING:
     from ope_jax.models.fqe import NetworkQ
+
+
+WITNESS_STEPS = 2**14
+SAME = 1e-4
+
+
+class Witness(NamedTuple):
+    """What the candidates did on some of the episodes that a model was fitted on."""
+
+    steps: Steps
+    bandwidth: np.ndarray | None
+    logp: np.ndarray  # [K, T]
+
+    def agrees(self, steps: Steps, candidates: Any, chooser: Chooser) -> bool:
+        """Whether `candidates`, as given for `steps`, do the same."""
+        seen, expected = self.steps, self.logp
+        if isinstance(candidates, ActionProbs):  # known only on the episodes that both logs hold
+            _, ours, theirs = np.intersect1d(seen.ids, steps.ids, return_indices=True)
+            expected, at = expected[:, seen.where(ours)], steps.where(theirs)
+            seen, candidates = steps.take(theirs), map_logged(candidates, lambda x: x[:, at])
+        chooser = replace(chooser, bandwidth=self.bandwidth)
+        found = chooser.scores(seen, candidates).logp if expected.size else expected
+        return bool(np.allclose(found, expected, SAME, SAME, equal_nan=True))
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,7 +58,7 @@ class QModel:
 
     fitted: "NetworkQ | CountedQ"
     options: ModelOptions
-    fingerprint: bytes
+    witness: Witness | None = None
     values: np.ndarray | None = None
 
     @property
@@ -50,9 +73,10 @@ class QModel:
 
     def score(self, episodes: Episodes | Log, candidates: Any = None) -> Scores:
         """`ope.score` with q and v filled in, ready for `ope.estimate`."""
-        steps, flat, chooser = _checked(episodes, candidates, self.options.seed)
+        batch, chooser = _checked(episodes, candidates, self.options.seed)
+        steps, flat = batch.steps, batch.candidates
         self.require_fit_for(len(chooser.kinds), self.options)
-        self.is_for(flat)
+        self.require_candidates(steps, flat, chooser)
         scores = self.fitted.scores(steps, flat, chooser)
         episodes = episodes.episodes if isinstance(episodes, Log) else episodes
         (count, horizon), rows = np.shape(episodes.rewards), np.flatnonzero(episodes.lengths)
@@ -76,12 +100,12 @@ class QModel:
             if fitted != asked:
                 raise InputError(f"Q was fitted with {name}={fitted}, not {asked}.")
 
-    def is_for(self, candidates: Any) -> bool:
-        """Whether it was fitted for `candidates`. Refuses others where not even doubly robust estimates hold."""
-        same = self.fingerprint == fingerprint(candidates)
-        if not same and (self.options.continuing or isinstance(self.fitted, CountedQ)):
+    def require_candidates(self, steps: Steps, candidates: Any, chooser: Chooser) -> None:
+        """Refuse candidates that act unlike those it was fitted for."""
+        table = self.fitted if isinstance(self.fitted, CountedQ) else None
+        same = table is None or table.is_for(steps, chooser.scores(steps, candidates).logp)
+        if not (same and self.witness and self.witness.agrees(steps, candidates, chooser)):
             raise InputError("The given Q was fitted for other candidates. Refit it with ope.fit_q.")
-        return same
 
     def __repr__(self) -> str:
         kind = "table" if isinstance(self.fitted, CountedQ) else "network"
@@ -110,8 +134,9 @@ def fit_q(
     if not isinstance(training, Training | None) or not isinstance(start, QModel | None):
         raise InputError("training must be an ope.Training, and start a model from ope.fit_q.")
     seed = start.options.seed if start else seed
-    options = ModelOptions(gamma, training or "auto", None, continuing, seed, progress, marginal=False)
-    steps, flat, chooser = _checked(episodes, candidates, seed)
+    options = ModelOptions(gamma, training or "auto", None, continuing, seed, progress)
+    batch, chooser = _checked(episodes, candidates, seed)
+    steps, flat = batch.steps, batch.candidates
     if start:
         start.require_fit_for(len(chooser.kinds), options)
     model = fit_steps(steps, flat, chooser, options, start, required=True)
@@ -119,7 +144,9 @@ def fit_q(
     fields = {name: jax.tree.map(lambda x: x[steps.starts], getattr(steps, name)) for name in PER_STEP}
     openings = replace(steps, lengths=np.ones_like(steps.lengths), **fields)
     v = model.fitted.scores(openings, map_logged(flat, lambda x: x[:, steps.starts]), chooser).v
-    return replace(model, values=np.average(np.asarray(v), 1, steps.weights))
+    some = batch.random_part(WITNESS_STEPS)
+    witness = Witness(some.steps, chooser.bandwidth, chooser.scores(some.steps, some.candidates).logp)
+    return replace(model, witness=witness, values=np.average(np.asarray(v), 1, steps.weights))
 
 
 def fit_steps(
@@ -141,19 +168,10 @@ def fit_steps(
         from ope_jax.models.fqe import fit_network_q  # flax and optax load only when they are needed
 
         fitted = fit_network_q(steps, candidates, chooser, options, earlier)
-    return None if fitted is None else QModel(fitted, options, fingerprint(candidates))
+    return None if fitted is None else QModel(fitted, options)
 
 
-def fingerprint(candidates: Any) -> bytes:
-    """Tells whether a model is being used for the candidates it was fitted for, where their form can."""
-    digest = hashlib.sha256()
-    for leaf in [] if isinstance(candidates, ActionProbs) else jax.tree.leaves(candidates):
-        if jax.numpy.issubdtype(jax.numpy.result_type(leaf), np.number):
-            digest.update(np.asarray(leaf, np.float32).tobytes())
-    return digest.digest()
-
-
-def _checked(episodes: Episodes | Log, candidates: Any, seed: int) -> tuple[Steps, Any, Chooser]:
+def _checked(episodes: Episodes | Log, candidates: Any, seed: int) -> tuple[Batch, Chooser]:
     """The log and the candidates as flat steps."""
     if not isinstance(episodes, Episodes | Log):
         raise InputError(f"Expected ope.Episodes or a log from ope.read, got {type(episodes).__name__}.")
@@ -163,5 +181,5 @@ def _checked(episodes: Episodes | Log, candidates: Any, seed: int) -> tuple[Step
     check_steps(batch.steps, batch.ids)
     chooser = Chooser.of(batch.steps, batch.candidates, seed)
     chooser.check(batch.steps, batch.candidates)
-    steps = with_logged_propensities(batch.steps)
-    return steps, batch.candidates, chooser.with_bandwidth(steps)
+    steps = with_logged_propensities(Keyer()(batch.steps))
+    return replace(batch, steps=steps), chooser.with_bandwidth(steps)

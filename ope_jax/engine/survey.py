@@ -11,6 +11,9 @@ from ope_jax.core.arrays import hash_ids
 from ope_jax.core.candidates import ActionProbs
 from ope_jax.core.checks import step_place
 from ope_jax.engine.batches import Batch, join_batches
+from ope_jax.inference.action_counts import ActionCounts, count_actions
+from ope_jax.models.logged import with_logged_propensities
+from ope_jax.models.returns import last_steps
 
 SAMPLE_STEPS = 2**21  # models for a streamed log are fitted on a random sample of at most this size
 SAMPLE_BYTES = 2**28
@@ -22,12 +25,20 @@ class Survey:
     episodes: int = 0
     steps: int = 0
     unfinished: int = 0
+    early_rewards: int = 0  # before an episode's last step
     truncated: int = 0
     shortest: int = 2**62
-    ends: np.ndarray = field(default_factory=lambda: np.zeros((2, 1)))  # see `censoring.count_ends`
+    ends: np.ndarray = field(default_factory=lambda: np.zeros((3, 1)))  # see `censoring.count_ends`
     clusters: np.ndarray | None = None  # their sorted ids
     impossible: int = 0  # logged steps to which the logging policy gives probability 0
     first_impossible: str = ""
+    rewards: tuple[float, float] = (np.inf, -np.inf)  # the least and the greatest
+    actions: ActionCounts | None = None
+
+    @property
+    def censored(self) -> bool:
+        """Whether any episode was stopped short of the longest."""
+        return bool(self.ends[1, :-1].any())
 
     @property
     def longest(self) -> int:
@@ -51,22 +62,33 @@ class Survey:
             ends=np.add(*(np.pad(each.ends, ((0, 0), (0, width - each.longest))) for each in (self, other))),
             clusters=np.unique(np.concatenate(known)) if known else None,
             first_impossible=self.first_impossible or other.first_impossible,
+            rewards=(min(self.rewards[0], other.rewards[0]), max(self.rewards[1], other.rewards[1])),
+            actions=self.actions.merge(other.actions)
+            if self.actions and other.actions
+            else self.actions or other.actions,
         )
 
 
 def survey_batch(batch: Batch) -> Survey:
     steps = batch.steps
     count = len(steps.lengths)
-    unfinished = np.zeros(count, bool) if steps.unfinished is None else steps.unfinished
+    stopped, unfinished = (
+        np.zeros(count, bool) if x is None else x for x in (steps.stopped, steps.unfinished)
+    )
     weights = np.ones(count) if steps.weights is None else steps.weights
     impossible: Any = [] if steps.behavior_logp is None else np.flatnonzero(steps.behavior_logp == -np.inf)
     return Survey(
         episodes=count,
         steps=len(steps.rewards),
         unfinished=int(unfinished.sum()),
+        early_rewards=int(
+            np.count_nonzero(steps.rewards != 0) - np.count_nonzero(steps.rewards[last_steps(steps)])
+        ),
+        rewards=(float(steps.rewards.min()), float(steps.rewards.max())),
+        actions=count_actions(with_logged_propensities(steps)),
         truncated=0 if steps.truncated is None else int(np.count_nonzero(steps.truncated)),
         shortest=int(steps.lengths.min()),
-        ends=censoring.count_ends(steps.lengths, unfinished, weights, int(steps.lengths.max())),
+        ends=censoring.count_ends(steps.lengths, stopped, unfinished, weights, int(steps.lengths.max())),
         clusters=None if steps.clusters is None else np.unique(steps.clusters),
         impossible=len(impossible),
         first_impossible=step_place(steps, batch.ids)(impossible[0]) if len(impossible) else "",
@@ -95,7 +117,7 @@ class Sampler:
         return join_batches(self._parts)
 
     def _thin(self, batch: Batch) -> Batch:
-        return batch.take(in_sample(batch.steps.places, self._share, self._seed))
+        return batch.take(in_sample(batch.steps.ids, self._share, self._seed))
 
     def _too_large(self) -> bool:
         held = [

@@ -1,126 +1,118 @@
 """What the last pass leaves of each tile: summaries whose size does not grow with the log, and which merge."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
 from ope_jax.core.arrays import float64
+from ope_jax.core.block import Block
 from ope_jax.core.checks import episode_place, require
 from ope_jax.core.moments import Moments, merge_moments, moments
+from ope_jax.core.outcomes import Outcomes, merge_outcomes, outcomes_of
 from ope_jax.engine.kernel import Spread
-from ope_jax.engine.runner import Done
+from ope_jax.engine.runner import Job
 from ope_jax.engine.survey import Survey, in_sample
+from ope_jax.engine.tiles import Tile
 from ope_jax.estimators.probes import LOGGED
 from ope_jax.inference import bounds
 from ope_jax.inference.evidence import Sample
 
 SAMPLE_CELLS = 2**24  # last weights kept, candidates x episodes; a larger log keeps a random share
 
+Influence: TypeAlias = dict[str, np.ndarray]  # by quantity, [K, episodes or clusters]
+
 
 class Tally(NamedTuple):
     moments: Moments  # [K, quantities]
-    gain: Moments  # [K] of the headline less the logging policy's value
-    products: np.ndarray  # [K + 1, K + 1] sums of products of headline influence; the logging policy is last
+    outcomes: Outcomes
     samples: tuple[Sample, ...] = ()
-    returns: tuple[float, float] = (np.inf, -np.inf)  # the least and the greatest
     uncovered: np.ndarray | None = None  # [K] weighted sum
     margins: np.ndarray | None = None  # see `bounds.histograms`
 
     def merge(self, other: "Tally") -> "Tally":
         return Tally(
             merge_moments(self.moments, other.moments),
-            merge_moments(self.gain, other.gain),
-            self.products + other.products,
+            merge_outcomes(self.outcomes, other.outcomes),
             self.samples + other.samples,
-            (min(self.returns[0], other.returns[0]), max(self.returns[1], other.returns[1])),
             *jax.tree.map(np.add, (self.uncovered, self.margins), (other.uncovered, other.margins)),
         )
 
 
-@dataclass
-class Tallier:
-    """Folds the tiles' results into one `Tally`."""
+def tally_tile(
+    job: Job, spread: Spread, survey: Survey, limits: tuple[float, float] | None, seed: int
+) -> Tally:
+    tile, count = job.tile, len(job.tile.episodes)
+    block = Block(job.rows._replace(behavior_logp=None))
+    tally = Tally(float64(spread.moments), float64(outcomes_of(block)))
+    returns, weights, logged = (
+        x[:count].astype(np.float64) for x in (block.returns, job.rows.weights, block.log_logged_weights)
+    )
+    if job.scores.uncovered is not None:
+        tally = tally._replace(uncovered=job.scores.uncovered[:, tile.episodes] @ weights)
+    if spread.log_weight is None:
+        return tally
+    log_weight = spread.log_weight[:, :count]
+    if limits:
+        _check_returns(tile, returns, *limits)
+        tally = tally._replace(margins=bounds.histograms(log_weight, returns, limits))
+    sample = Sample(log_weight, logged, returns, weights, tile.steps.units[tile.episodes])
+    if (share := SAMPLE_CELLS / (len(log_weight) * survey.episodes)) < 1:
+        kept = in_sample(tile.steps.ids[tile.episodes], share, seed)
+        sample = Sample(*(x[..., kept] for x in sample))
+    return tally._replace(samples=(sample,))
 
-    survey: Survey
-    quantities: tuple[str, ...]
-    headlines: list[str]  # [K]
-    scales: np.ndarray  # [K] the unit of each headline's influence terms
-    return_bounds: tuple[float, float] | None
-    seed: int
-    total: Tally | None = None
-    by_cluster: np.ndarray | None = None  # [quantities, K, clusters]
 
-    def add(self, done: Done, spread: Spread) -> None:
-        tile, count = done.job.tile, len(done.job.tile.episodes)
-        influence = {name: x[:, :count] for name, x in spread.kept.items()}
-        if self.survey.clusters is not None:
-            self._add_to_clusters(influence, tile.steps.units[tile.episodes])
-            influence = {name: x[:, :1] for name, x in influence.items()}  # replaced in `with_clusters`
-        returns = done.returns[:count].astype(np.float64)
-        weights = done.job.rows.weights[:count].astype(np.float64)
-        tally = Tally(
-            float64(spread.moments), *self._paired(influence), returns=(returns.min(), returns.max())
-        )
-        if spread.log_weight is not None:
-            log_weight = spread.log_weight[:, :count]
-            tally = tally._replace(samples=(self._sample(done, log_weight, returns, weights),))
-            if self.return_bounds:
-                self._check_returns(done, returns)
-                tally = tally._replace(margins=bounds.histograms(log_weight, returns, self.return_bounds))
-        if done.job.scores.uncovered is not None:
-            tally = tally._replace(uncovered=done.job.scores.uncovered[:, tile.episodes] @ weights)
-        self.total = tally if self.total is None else self.total.merge(tally)
+def _check_returns(tile: Tile, returns: np.ndarray, low: float, high: float) -> None:
+    slack, place = 1e-5 * np.abs(returns), episode_place(tile.steps)
+    inside = (returns >= low - slack) & (returns <= high + slack)
+    rule = f"the bounds promise [{low:g}, {high:g}]"
+    require(inside, returns, "the discounted return", lambda i: place(tile.episodes[i]), rule)
 
-    def with_clusters(self, tally: Tally, by_cluster: np.ndarray) -> Tally:
-        """`tally`, with clusters in place of episodes as the independent units."""
-        gain, products = self._paired(dict(zip(self.quantities, by_cluster, strict=True)))
-        return tally._replace(moments=moments(by_cluster.swapaxes(0, 1)), gain=gain, products=products)
 
-    def _paired(self, influence: dict[str, np.ndarray]) -> tuple[Moments, np.ndarray]:
-        logged = influence[LOGGED.name]
-        stack = np.empty((len(logged) + 1, logged.shape[1]))
-        for k, name in enumerate(self.headlines):
-            stack[k] = influence[name][k]
-        stack[-1] = logged[0]
-        if (self.scales != 1).any():
-            stack[:-1] *= self.scales[:, None]
-        stack[~np.isfinite(stack.sum(1))] = (
+class Pairing(NamedTuple):
+    """What comparisons need of the influence terms."""
+
+    gains: dict[str, Moments]  # [K] of an estimator less the logging policy's value
+    products: np.ndarray  # [K + 1, K + 1] sums of products for the headlines; the logging policy is last
+
+    def merge(self, other: "Pairing") -> "Pairing":
+        gains = {name: merge_moments(x, other.gains[name]) for name, x in self.gains.items()}
+        return Pairing(gains, self.products + other.products)
+
+    def covariance(self, units: int) -> np.ndarray:
+        return self.products * units / max(units - 1, 1)
+
+
+def pair(influence: Influence, scales: dict[str, np.ndarray], headlines: list[str]) -> Pairing:
+    """`scales` holds the unit [K] of the influence terms, for each estimator that could be a headline."""
+    logged, gains = influence[LOGGED.name][0], {}
+    stack = np.empty((len(headlines) + 1, len(logged)))
+    stack[-1] = logged
+    for name, scale in scales.items():
+        terms = influence[name] * scale[:, None]
+        terms[~np.isfinite(terms.sum(1))] = (
             0  # such a candidate is never compared; keep its NaN from the others
         )
-        return moments(stack[:-1] - stack[-1]), stack @ stack.T
+        leading = np.flatnonzero(np.array(headlines) == name)
+        stack[leading], gains[name] = terms[leading], moments(terms - logged)
+    return Pairing(gains, stack @ stack.T)
 
-    def _add_to_clusters(self, influence: dict[str, np.ndarray], ids: np.ndarray) -> None:
-        assert self.survey.clusters is not None
-        if self.by_cluster is None:
-            self.by_cluster = np.zeros((len(self.quantities), len(self.headlines), self.survey.units))
-        present, index = np.unique(ids, return_inverse=True)
-        columns = np.searchsorted(self.survey.clusters, present)
-        for sums, name in zip(self.by_cluster, self.quantities, strict=True):
-            for row, terms in zip(sums, influence[name], strict=True):
-                row[columns] += np.bincount(index, terms, len(present))
 
-    def _sample(self, done: Done, log_weight: np.ndarray, returns: np.ndarray, weights: np.ndarray) -> Sample:
-        tile = done.job.tile
-        share = SAMPLE_CELLS / (len(self.headlines) * self.survey.episodes)
-        sample = Sample(log_weight, returns, weights, tile.steps.units[tile.episodes])
-        if share >= 1:
-            return sample
-        kept = in_sample(tile.steps.places[tile.episodes], share, self.seed)
-        return Sample(*(x[..., kept] for x in sample))
+@dataclass
+class ClusterSums:
+    """Influence terms, added up by cluster as the tiles go by."""
 
-    def _check_returns(self, done: Done, returns: np.ndarray) -> None:
-        assert self.return_bounds is not None
-        low, high = self.return_bounds
-        slack = 1e-5 * np.abs(returns)
-        tile = done.job.tile
-        rule = f"the bounds promise [{low:g}, {high:g}]"
-        inside = (returns >= low - slack) & (returns <= high + slack)
-        require(
-            inside,
-            returns,
-            "the discounted return",
-            lambda i: episode_place(tile.steps)(tile.episodes[i]),
-            rule,
-        )
+    clusters: np.ndarray  # their sorted ids
+    sums: Influence = field(default_factory=dict)
+
+    def add(self, tile: Tile, influence: Influence) -> None:
+        """Arrays end in the tile's rows."""
+        present, index = np.unique(tile.steps.units[tile.episodes], return_inverse=True)
+        columns = np.searchsorted(self.clusters, present)
+        for name, terms in influence.items():
+            if name not in self.sums:
+                self.sums[name] = np.zeros((*terms.shape[:-1], len(self.clusters)))
+            for at in np.ndindex(terms.shape[:-1]):
+                self.sums[name][at][columns] += np.bincount(index, terms[at][: len(index)], len(present))

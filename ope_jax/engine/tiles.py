@@ -118,8 +118,8 @@ def cut(
 
 
 def _censored(steps: Steps, survey: Survey) -> np.ndarray:
-    unfinished = np.zeros(len(steps.lengths), bool) if steps.unfinished is None else steps.unfinished
-    return censoring.is_censored(steps.lengths, unfinished, survey.longest)
+    stopped = np.zeros(len(steps.lengths), bool) if steps.stopped is None else steps.stopped
+    return censoring.is_censored(steps.lengths, stopped, survey.longest)
 
 
 def _by_length(extents: np.ndarray, most_cells: int, compile_from: float) -> list[np.ndarray]:

@@ -9,7 +9,6 @@ from dataclasses import replace
 import numpy as np
 
 from ope_jax.core.arrays import Array, namespace
-from ope_jax.core.verdict import Verdict
 from ope_jax.estimators.blending import COLLAPSE, doubt, gap_variances, only
 from ope_jax.estimators.doubly_robust import DM, WDR
 from ope_jax.estimators.estimator import Blend, Estimator
@@ -23,9 +22,9 @@ AFFORDABLE = 1.5  # wdr assumes the least, so it is taken at up to this many tim
 USABLE_SIZE = 10.0  # the effective sample size from which wdr is preferred to a doubtful model
 ROUNDING = 1e-5
 
-# A rung reached because the model failed a test is never called reliable.
-_RECENT = replace(windowed(f"mdr with {MEMORY} steps of history", MEMORY), best=Verdict.CAUTION)
-_DOUBTED = replace(MDR, name="mdr with a doubtful model", best=Verdict.CAUTION)
+# A rung reached because the model failed a test is only as sure as wdr.
+_RECENT = replace(windowed(f"mdr with {MEMORY} steps of history", MEMORY), anchor=WDR)
+_DOUBTED = replace(MDR, name="mdr with a doubtful model", anchor=WDR)
 _LADDER = MDR, _RECENT, WDR
 _RUNGS = *_LADDER, _DOUBTED, DM, MIS, *(rung.check for rung in _LADDER if rung.check)
 _AT_WDR, _AT_DOUBTED, _AT_DM, _AT_MIS = map(_RUNGS.index, (WDR, _DOUBTED, DM, MIS))

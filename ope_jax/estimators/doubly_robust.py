@@ -3,7 +3,6 @@
 from ope_jax.core.arrays import Array
 from ope_jax.core.block import View
 from ope_jax.core.reduction import ROWS, Part, Term
-from ope_jax.core.verdict import Verdict
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.importance import MEAN_WEIGHT, STEP
 
@@ -16,9 +15,6 @@ def _start_value(view: View) -> Array:
 RESIDUAL = Term("residual", lambda view: view.residuals)
 MODEL = Part(ROWS, Term("start", _start_value), normalised=True)  # mean of V(s_0)
 
-# Its standard error leaves out the model's own error, so by itself it is never reliable.
-DM = Estimator("dm", (MODEL,), needs=("q",), best=Verdict.CAUTION)
-
 
 def _corrected(name: str, normalised: bool) -> Estimator:
     parts = MODEL, Part(STEP, RESIDUAL, normalised)
@@ -27,3 +23,4 @@ def _corrected(name: str, normalised: bool) -> Estimator:
 
 DR = _corrected("dr", normalised=False)  # dm + mean of sum_t gamma^t w_t delta_t
 WDR = _corrected("wdr", normalised=True)  # dm + sum_t gamma^t sum(w_t delta_t) / sum(w_t)
+DM = Estimator("dm", (MODEL,), needs=("q",), anchor=WDR)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from ope_jax.core.arrays import Array
 from ope_jax.core.reduction import Part
-from ope_jax.core.verdict import Verdict
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +24,7 @@ class Estimator:
     blend: Blend | None = None
     needs: tuple[str, ...] = ()  # of "behavior_logp", "q", "log_marginal"
     check: "Estimator | None" = None  # the mean of the weights that it rests on, which should be 1
-    best: Verdict = Verdict.RELIABLE  # the best verdict that it can earn
+    anchor: "Estimator | None" = None  # if it may be biased: the unbiased one whose interval it takes in
     whole: bool = False  # needs all episodes at once, and of each only the last weight and the return
 
     @property

@@ -6,7 +6,6 @@ import numpy as np
 
 from ope_jax.core.arrays import Array, divide, namespace, sqrt
 from ope_jax.core.reduction import Part
-from ope_jax.core.verdict import Verdict
 from ope_jax.estimators.blending import doubt
 from ope_jax.estimators.doubly_robust import MODEL, RESIDUAL, WDR
 from ope_jax.estimators.estimator import Blend, Estimator
@@ -47,7 +46,7 @@ def _least_squared_error(values: Array, covariance: Array) -> Array:
 
 def _return(steps: int) -> Estimator:
     parts = MODEL, Part(STEP, RESIDUAL, normalised=True, steps=steps)
-    return Estimator(f"wdr_{steps}", parts, needs=WDR.needs, check=MEAN_WEIGHT, best=Verdict.CAUTION)
+    return Estimator(f"wdr_{steps}", parts, needs=WDR.needs, check=MEAN_WEIGHT, anchor=WDR)
 
 
 _RUNGS = *map(_return, WEIGHTED_STEPS), WDR, MEAN_WEIGHT

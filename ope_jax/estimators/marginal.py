@@ -9,7 +9,6 @@ from functools import partial
 from ope_jax.core.arrays import Array, namespace
 from ope_jax.core.block import View
 from ope_jax.core.reduction import Part, Weights
-from ope_jax.core.verdict import Verdict
 from ope_jax.core.weights import INFINITE, ZERO, is_infinite, prefix_sum
 from ope_jax.estimators.doubly_robust import MODEL, RESIDUAL
 from ope_jax.estimators.estimator import Estimator
@@ -61,5 +60,5 @@ MIS = Estimator(
     (Part(MDR.parts[1].weights, REWARD, normalised=True),),
     needs=("behavior_logp", "log_marginal"),
     check=MDR.check,
-    best=Verdict.CAUTION,
+    anchor=MDR,
 )

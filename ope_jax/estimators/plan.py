@@ -1,13 +1,14 @@
 """Everything that one run of the kernel computes."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
+from functools import cached_property
 
 from ope_jax.core.arrays import Array, namespace
 from ope_jax.core.candidates import Scores
-from ope_jax.core.reduction import Part, Totals, scaled_value
+from ope_jax.core.reduction import ROWS, Part, Totals, scaled_value
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.importance import MEAN_WEIGHT
+from ope_jax.estimators.probes import LOGGED, MODEL_GAP, RESIDUAL_SUM, UNLOGGED_SHARE
 
 
 @dataclass(frozen=True)
@@ -15,16 +16,32 @@ class Plan:
     """Static, so each plan is compiled once for each shape."""
 
     estimators: tuple[Estimator, ...]
-    weighted: bool  # whether there are propensities, and so weights to diagnose
+    inputs: frozenset[str]  # from `given_inputs`
     probes: tuple[Estimator, ...] = ()
-    squared: tuple[str, ...] = ("last",)  # the weights whose effective sample size is wanted
     kept: tuple[str, ...] = ()  # the quantities whose influence terms are returned, episode by episode
 
     @property
+    def weighted(self) -> bool:
+        """Whether there are propensities, and so weights to diagnose."""
+        return "behavior_logp" in self.inputs
+
+    @cached_property
     def quantities(self) -> tuple[Estimator, ...]:
         """Everything that gets a value and a standard error, in the order of the kernel's results."""
-        checks = [rung.check for estimator in self.estimators for rung in estimator.rungs if rung.check]
-        return tuple(dict.fromkeys([*self.estimators, *self.probes, *checks, *[MEAN_WEIGHT] * self.weighted]))
+        rungs = [rung for estimator in (*self.estimators, *self.probes) for rung in estimator.rungs]
+        anchors = [rung.anchor for rung in rungs if rung.anchor and set(rung.anchor.needs) <= self.inputs]
+        support = [rung.check for rung in (*rungs, *anchors) if rung.check]
+        support += [LOGGED] * ("clusters" in self.inputs)
+        if self.weighted:
+            modelled = any("q" in rung.needs for rung in (*rungs, *anchors))
+            support += [MEAN_WEIGHT, *[RESIDUAL_SUM] * modelled]
+            support += [UNLOGGED_SHARE, *[MODEL_GAP] * modelled] * ("v_end" in self.inputs)
+        return tuple(dict.fromkeys([*self.estimators, *self.probes, *anchors, *support]))
+
+    @property
+    def squared(self) -> frozenset[str]:
+        """The weights whose effective sample size is wanted."""
+        return frozenset(part.weights.name for part in self.parts) - {ROWS.name}
 
     @property
     def blends(self) -> tuple[Estimator, ...]:
@@ -35,10 +52,13 @@ class Plan:
         return tuple(part for quantity in self.quantities for rung in quantity.rungs for part in rung.parts)
 
 
-def given_inputs(behavior_logp: Array | None, scores: Scores) -> Collection[str]:
-    """Which of the things that estimators need are at hand."""
-    inputs = {"behavior_logp": behavior_logp, "q": scores.q, "log_marginal": scores.log_marginal}
-    return [name for name, array in inputs.items() if array is not None]
+def given_inputs(behavior_logp: Array | None, scores: Scores, clustered: bool) -> frozenset[str]:
+    """Which of the things that estimators and their intervals need are at hand."""
+    inputs = {
+        "behavior_logp": behavior_logp,
+        **{name: getattr(scores, name) for name in ("q", "log_marginal", "v_end")},
+    }
+    return frozenset([name for name, array in inputs.items() if array is not None] + ["clusters"] * clustered)
 
 
 def rung_values(estimator: Estimator, totals: Totals, gamma: Array) -> Array:

@@ -5,7 +5,7 @@ from ope_jax.core.block import View
 from ope_jax.core.reduction import ROWS, Part, Term, Weights
 from ope_jax.estimators.doubly_robust import RESIDUAL
 from ope_jax.estimators.estimator import Estimator
-from ope_jax.estimators.importance import RETURN, STEP
+from ope_jax.estimators.importance import LAST, RETURN, STEP
 
 LOG_RATIO_CAP = 40.0  # keeps the sum finite; no log can balance a ratio this large anyway
 
@@ -18,6 +18,19 @@ def _excess(view: View) -> Array:
 # Each ratio has mean 1 less the candidate's chance of an action that is never logged. Single steps have far
 # lighter tails than their product, so this tells missing coverage from bad luck where the mean weight cannot.
 EXCESS_RATIO = Estimator("excess_ratio", (Part(ROWS, Term("excess", _excess), normalised=True),))
+
+
+def _unlogged(view: View) -> Array:
+    rows = view.block.rows
+    return view.xp.where((view.scores.v_end != 0) & (rows.lengths > 0), rows.gamma**rows.lengths, 0)
+
+
+# The share of a continuing value that lies past the end of the log.
+UNLOGGED_SHARE = Estimator("unlogged_share", (Part(LAST, Term("unlogged", _unlogged), normalised=True),))
+
+# Its standard error tells how much the residuals vary over the whole log.
+_RESIDUALS = Term("residual_sum", lambda view: view.residuals @ view.block.discounts)
+RESIDUAL_SUM = Estimator("residual_sum", (Part(ROWS, _RESIDUALS, normalised=True),))
 
 # wdr - dm
 MODEL_GAP = Estimator("model_gap", (Part(STEP, RESIDUAL, normalised=True),))

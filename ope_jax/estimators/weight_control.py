@@ -11,7 +11,6 @@ from functools import partial
 from ope_jax.core.arrays import Array, namespace
 from ope_jax.core.block import View
 from ope_jax.core.reduction import ROWS, Part, Term, Weights
-from ope_jax.core.verdict import Verdict
 from ope_jax.estimators.blending import doubt, gap_variances, only
 from ope_jax.estimators.doubly_robust import MODEL, WDR
 from ope_jax.estimators.estimator import Blend, Estimator
@@ -58,7 +57,7 @@ def _corrected(name: str, control: Control, threshold: float) -> tuple[Part, ...
 def _ladder(name: str, parts: Callable[[float], tuple[Part, ...]], uncontrolled: Estimator) -> Estimator:
     needs = uncontrolled.needs
     rungs = (
-        Estimator(f"{name}_{c:g}", parts(c), needs=needs, check=MEAN_WEIGHT, best=Verdict.CAUTION)
+        Estimator(f"{name}_{c:g}", parts(c), needs=needs, check=MEAN_WEIGHT, anchor=uncontrolled)
         for c in THRESHOLDS
     )
     return Estimator(name, blend=Blend((*rungs, uncontrolled, MEAN_WEIGHT), least_error), needs=needs)

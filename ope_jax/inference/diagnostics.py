@@ -1,7 +1,5 @@
 """What the weights and probes say about each candidate, and the findings that follow."""
 
-from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,13 +7,12 @@ import numpy as np
 from ope_jax.core.reduction import episode_count
 from ope_jax.core.verdict import Finding, Verdict
 from ope_jax.core.weights import is_infinite
-from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.importance import LAST, STEP
 from ope_jax.estimators.probes import EXCESS_RATIO, MODEL_GAP
-from ope_jax.inference.estimates import Estimates, Reduced, effective_size
-from ope_jax.inference.evidence import Probe, Sample, Shares
-from ope_jax.inference.intervals import interval
-from ope_jax.inference.verdicts import RELIABLE_DF, UNCOVERED_UNSUPPORTED, WEIGHT_SLACK
+from ope_jax.inference.estimates import Reduced, effective_size
+from ope_jax.inference.evidence import Sample
+from ope_jax.inference.intervals import Measured, interval
+from ope_jax.inference.rules import RELIABLE_DF, RESTRICT, UNCOVERED_UNSUPPORTED, WEIGHT_SLACK
 
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
 COVERAGE_SIGMAS = 4.0  # a false alarm here condemns a sound candidate, and there may be hundreds
@@ -40,73 +37,57 @@ def weight_diagnostics(reduced: Reduced, sample: Sample, episodes: int, longest:
     return found if reduced.uncovered is None else {**found, "uncovered": reduced.uncovered}
 
 
-def _side(probe: Probe, slack: float | np.ndarray, sigmas: float) -> np.ndarray:
+def _side(probe: Measured, slack: float | np.ndarray, sigmas: float) -> np.ndarray:
     """[K] -1 or 1 where the probe is clearly below or above 0, else 0."""
-    lower, upper = interval(probe.value, probe.stderr, probe.df, probe.skew, sigmas)
+    lower, upper = interval(probe._replace(below=0, above=0), sigmas)
     return (lower > slack).astype(int) - (upper < -slack)
 
 
-def coverage_findings(probes: dict[str, Probe], reduced: Reduced) -> list[Finding]:
+def coverage_findings(
+    probes: dict[str, Measured], reduced: Reduced, names: list[str], logged: bool
+) -> list[Finding]:
     """Missing coverage and wrong propensities, from the ratios of single steps."""
-    findings = []
-    excess, uncovered = probes[EXCESS_RATIO.name], reduced.uncovered
-    infinite = is_infinite(reduced.totals[LAST.name].shift[:, 0])
-    for k, side in enumerate(_side(excess, WEIGHT_SLACK, COVERAGE_SIGMAS) * (reduced.units >= RELIABLE_DF)):
-        if uncovered is not None and uncovered[k] > UNCOVERED_UNSUPPORTED:
-            reason = "The model has no data on those actions either."
-            findings.append(Finding(reason, Verdict.UNRELIABLE, "dm", k))
-        elif side < 0:
-            reason = (
-                f"Coverage is missing: about {-excess.value[k]:.2g} times an episode it would take an action that "
-                "the logging policy never, or almost never, takes there. Restrict it to logged actions, or log "
-                "with a policy that tries them."
-            )
-            findings.append(Finding(reason, Verdict.UNRELIABLE, "all", k))
-        elif side > 0 and not infinite[k]:
-            reason = (
-                f"Its ratios are too large to come from this log (they exceed 1 by {excess.value[k]:.2g} an "
-                "episode). Check that the propensities are those of the policy that chose the actions, and that "
-                "the candidate's probabilities are of the logged actions."
-            )
-            findings.append(Finding(reason, Verdict.UNRELIABLE, "weights", k))
+    excess, slack = probes[EXCESS_RATIO.name], WEIGHT_SLACK + np.log1p(reduced.weight_slack)
+    side = _side(excess, slack, COVERAGE_SIGMAS) * (reduced.units >= RELIABLE_DF)
+    side[is_infinite(reduced.totals[LAST.name].shift[:, 0])] = 0
+    if reduced.uncovered is not None:
+        side[(side < 0) & (reduced.uncovered > UNCOVERED_UNSUPPORTED)] = 0  # a rule says so already
+    findings = [
+        Finding(
+            f"Coverage is missing: about {-excess.value[k]:.2g} times an episode it would take an action that "
+            f"the logging policy never, or almost never, takes there. {RESTRICT}",
+            Verdict.UNRELIABLE,
+            candidate=k,
+        )
+        for k in np.flatnonzero(side < 0).tolist()
+    ]
+    if (side > 0).any():  # no candidate's ratios can be too large if the propensities are right
+        k = np.where(side > 0, excess.value, 0).argmax()
+        advice = (
+            "Check that they are those of the policy that chose the actions, and that this candidate's "
+            "probabilities are of the logged actions."
+            if logged
+            else "Log the true ones."
+        )
+        reason = (
+            f"The {'logged' if logged else 'estimated'} propensities look wrong: the ratios of {names[k]} exceed 1 "
+            f"by {excess.value[k]:.2g} an episode, where they should average 1. {advice}"
+        )
+        findings.append(Finding(reason, Verdict.UNRELIABLE, "weights"))
     return findings
 
 
-def model_findings(probes: dict[str, Probe]) -> list[Finding]:
+def model_findings(probes: dict[str, Measured]) -> list[Finding]:
     """Where the weighted residuals show the direct method to be off."""
     gap = probes[MODEL_GAP.name]
     slack = 1e-4 * np.abs(probes["dm"].value) if "dm" in probes else 0
     return [
         Finding(
             f"The direct method is off by about {-gap.value[k]:+.3g}, going by the weighted estimates. "
-            "Do not use dm alone; the observations may hide part of the state.",
+            "Use a doubly robust estimate.",
             Verdict.UNRELIABLE,
             "dm",
             int(k),
         )
         for k in np.flatnonzero((_side(gap, slack, MODEL_SIGMAS) != 0) & (gap.df >= RELIABLE_DF))
     ]
-
-
-def concerns(finding: Finding, estimator: Estimator, shares: Shares, k: int | slice) -> bool | np.ndarray:
-    """Whether the finding limits this estimator, for the candidates `k`."""
-    if finding.about == "marginal" and estimator.blend:  # only where such a rung is in use
-        rungs = [rung.name for rung in estimator.rungs if "log_marginal" in rung.needs]
-        return np.any([shares[estimator.name][name][k] > 0 for name in rungs], 0)
-    weighted, modelled, marginal = (
-        need in estimator.needs for need in ("behavior_logp", "q", "log_marginal")
-    )
-    about = {"all": True, "weights": weighted, "model": modelled, "marginal": marginal, "dm": not weighted}
-    return about[finding.about]
-
-
-def apply_findings(
-    estimates: Estimates, estimators: Iterable[Estimator], findings: list[Finding], shares: Shares
-) -> Estimates:
-    verdicts = {name: codes.copy() for name, codes in estimates.verdict.items()}
-    for estimator in estimators:
-        codes = verdicts[estimator.name]
-        for finding in findings:
-            k = slice(None) if finding.candidate is None else finding.candidate
-            codes[k] = np.maximum(codes[k], concerns(finding, estimator, shares, k) * int(finding.verdict))
-    return replace(estimates, verdict=verdicts)

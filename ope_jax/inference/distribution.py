@@ -10,7 +10,7 @@ from ope_jax.core.errors import InputError
 from ope_jax.core.moments import moments
 from ope_jax.core.verdict import Verdict
 from ope_jax.core.weights import ZERO, is_infinite
-from ope_jax.inference import intervals, verdicts
+from ope_jax.inference import intervals, rules
 
 Interval = tuple[np.ndarray, np.ndarray]
 ROUNDING = 1e-12  # so that a level which the CDF meets exactly is not missed
@@ -80,13 +80,9 @@ class ReturnDistribution:
         """[K] lower and upper ends; infinite where too few logged episodes lie in that tail."""
         value = self.cvar(level)
         spread = moments(_by_unit(self._weights * (self._shortfalls(level) - value[:, None]), self._units))
-        df, stderr = (
-            intervals.degrees_of_freedom(spread),
-            intervals.standard_error(spread, self._units.max() + 1),
-        )
-        z = intervals.normal_quantile(self.confidence)
-        lower, upper = intervals.interval(value, stderr, df, intervals.skewness(spread), z)
-        slack = np.where((df >= verdicts.CAUTION_DF) & (self.verdict < Verdict.UNRELIABLE), 0, np.inf)
+        measured = intervals.measure(value, spread, self._units.max() + 1)
+        lower, upper = intervals.interval(measured, intervals.normal_quantile(self.confidence))
+        slack = np.where((measured.df >= rules.CAUTION_DF) & (self.verdict < Verdict.UNRELIABLE), 0, np.inf)
         return lower - slack, upper + slack
 
     def _shortfalls(self, level: float) -> np.ndarray:
@@ -132,12 +128,13 @@ def return_distribution(
         raise InputError(f"The return of episode {np.argmin(np.isfinite(returns))} is not finite.")
     units = np.arange(len(returns)) if clusters is None else np.unique(clusters, return_inverse=True)[1]
     largest = log_weights.max(1)
-    grade = verdicts.grade(
-        np,
-        (True, np.zeros(len(largest)) if verdict is None else verdict),
-        (largest < ZERO / 10, Verdict.NO_OVERLAP),
-        (is_infinite(largest) | ~(largest < np.inf), Verdict.UNSUPPORTED),
+    facts = rules.Facts(
+        np.float64(np.inf),
+        units.max() + 1,
+        weightless=largest < ZERO / 10,
+        infinite=is_infinite(largest) | ~(largest < np.inf),
     )
+    grade = np.maximum(rules.grade(facts), 0 if verdict is None else verdict)
     known = grade < Verdict.NO_OVERLAP
     weights = np.exp(np.where(known[:, None], log_weights, 0) - np.where(known, largest, 0)[:, None])
     weights = np.where(known[:, None], weights / weights.sum(1, keepdims=True), np.nan)
@@ -146,7 +143,7 @@ def return_distribution(
     unit_weights = _by_unit(weights, units)
     ess = 1 / (unit_weights**2).sum(1)
     df = intervals.degrees_of_freedom(moments(unit_weights))
-    grade = np.maximum(grade, verdicts.spread_verdict(df, np.False_, units.max() + 1))
+    grade = np.maximum(grade, rules.grade(facts._replace(df=df)))
     margin = _margin(cdf, _accumulate(weights * unit_weights[:, units], places), ess, confidence)
     margin = np.where(grade == Verdict.UNRELIABLE, 1, np.minimum(margin, 1))
     return ReturnDistribution(support, cdf, margin, ess, grade, confidence, weights, places, units)

@@ -1,20 +1,25 @@
 """From the kernel's sums to values, intervals and verdicts."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from ope_jax.core.arrays import Array, divide, namespace
+from ope_jax.core.arrays import Array, PyTree, constant, divide, namespace
 from ope_jax.core.moments import Moments
-from ope_jax.core.reduction import Sums, Totals
+from ope_jax.core.outcomes import Outcomes
+from ope_jax.core.reduction import ROWS, Sums, Totals
 from ope_jax.core.verdict import Verdict
 from ope_jax.core.weights import is_infinite
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.importance import LAST, MEAN_WEIGHT
 from ope_jax.estimators.plan import Plan, scaled_value_of
-from ope_jax.inference import intervals, verdicts
+from ope_jax.estimators.probes import LOGGED, MODEL_GAP, RESIDUAL_SUM, UNLOGGED_SHARE
+from ope_jax.inference import intervals, rules, unseen
+from ope_jax.inference.intervals import Measured
+from ope_jax.inference.unseen import Leverage
 
 
 class Reduced(NamedTuple):
@@ -23,9 +28,14 @@ class Reduced(NamedTuple):
     totals: Totals
     shares: dict[str, Array]  # of each blend, [..., R]
     moments: Moments  # [..., quantities]
+    outcomes: Outcomes
     units: Array  # independent episodes or clusters
     uncovered: Array | None = None
-    cut_short: Array = False  # many episodes run on past all that is logged
+    imbalance: Array | None = None  # the bias that estimated propensities leave where no Q corrects it
+    weight_slack: Array = np.float32(0)  # this and the rest are as in `rules.Facts`
+    cut_short: Array = np.float32(0)
+    longest: Array = np.int32(0)
+    stranded: Array = np.False_
 
 
 @jax.tree_util.register_dataclass
@@ -43,26 +53,13 @@ class Estimates:
     mean_weight: Array  # near 1 when the log covers the candidate
 
 
-class Measured(NamedTuple):
-    """[..., quantities], in the order of `Plan.quantities`. Not `finite`: overflowed, or NaN came in."""
+class Conclusion(NamedTuple):
+    """The estimates, and what they follow from: [..., quantities] each."""
 
-    value: Array
-    stderr: Array
-    df: Array
-    skew: Array
-    finite: Array
-
-
-def measure(plan: Plan, reduced: Reduced, gamma: Array) -> Measured:
-    xp = namespace(reduced)
-    scaled = [scaled_value_of(each, reduced.totals, reduced.shares, gamma) for each in plan.quantities]
-    value, log_scale = (xp.stack(each, -1) for each in zip(*scaled, strict=True))
-    limit = float(np.log(np.finfo(value.dtype).max)) - 1
-    scale = xp.exp(xp.minimum(log_scale, limit))
-    value, stderr = value * scale, intervals.standard_error(reduced.moments, reduced.units) * scale
-    finite = (log_scale < limit) & xp.isfinite(value) & xp.isfinite(stderr)
-    df, skew = intervals.degrees_of_freedom(reduced.moments), intervals.skewness(reduced.moments)
-    return Measured(value, stderr, df, skew, finite)
+    estimates: Estimates
+    measured: Measured
+    leverage: Leverage
+    facts: rules.Facts
 
 
 def effective_size(sums: Sums) -> Array:
@@ -70,62 +67,154 @@ def effective_size(sums: Sums) -> Array:
     return divide(sums.weight**2, sums.square)
 
 
-def conclude(plan: Plan, reduced: Reduced, gamma: Array, confidence: float) -> Estimates:
-    xp = namespace(reduced)
-    measured = measure(plan, reduced, gamma)
-    value, stderr, df, skew, finite = (x[..., : len(plan.estimators)] for x in measured)
-    by_weights = [_weights_verdict(estimator, plan, reduced, measured) for estimator in plan.estimators]
-    verdict = verdicts.grade(
-        xp,
-        (True, xp.stack(xp.broadcast_arrays(value[..., 0], *by_weights)[1:], -1)),
-        (True, verdicts.spread_verdict(df, verdicts.is_flat(value, stderr, reduced.units), reduced.units)),
-        (~finite, Verdict.UNRELIABLE),
-        (reduced.cut_short, Verdict.CAUTION),
-    )
+def conclude(plan: Plan, reduced: Reduced, gamma: Array, confidence: float) -> Conclusion:
+    xp, quantities = namespace(reduced), plan.quantities
+    measured, finite = _measure(plan, reduced, gamma)
+    leverage = _leverage(plan, reduced, measured)
+    below, above = unseen.unseen_distances(measured.value, measured.stderr, leverage, reduced.outcomes)
+    measured = measured._replace(below=leverage.largest * below, above=leverage.largest * above)
+    facts = _facts(plan, reduced, measured, finite)
+    lower, upper = intervals.interval(measured, intervals.normal_quantile(confidence))
+    if reduced.imbalance is not None:
+        bias = reduced.imbalance[..., None] * _each(quantities, reduced, lambda rung: "q" not in rung.needs)
+        lower, upper = lower - xp.maximum(bias, 0), upper - xp.minimum(bias, 0)
+
+    # A biased estimate borrows the interval and the verdict of the unbiased one that is its anchor.
+    def anchor_of(rung: Estimator) -> int:
+        return quantities.index(rung.anchor) if rung.anchor in quantities else -1
+
+    anchor = _each(quantities, reduced, anchor_of)
+    graded, low, high = (xp.take_along_axis(x, anchor, -1) for x in (rules.grade(facts), lower, upper))
+    facts = facts._replace(vouched=(anchor >= 0) & (graded <= Verdict.CAUTION))
+    slack = _slack(plan, reduced, measured, facts)
+    lower = xp.where(facts.vouched, xp.minimum(lower, low), lower) - slack
+    upper = xp.where(facts.vouched, xp.maximum(upper, high), upper) + slack
+
+    verdict = rules.grade(facts)
     known = finite & (verdict != Verdict.UNSUPPORTED)
     bounded = known & (verdict != Verdict.NO_OVERLAP) & (reduced.units > 1)
-    z = intervals.normal_quantile(confidence)
-    lower, upper = intervals.interval(value, xp.where(bounded, stderr, 0), df, skew, z)
 
     def by_name(x: Array) -> dict[str, Array]:
         return {estimator.name: x[..., i] for i, estimator in enumerate(plan.estimators)}
 
-    ess = mean_weight = xp.full_like(value[..., 0], np.nan)
+    ess = mean_weight = xp.full_like(lower[..., 0], np.nan)
     if plan.weighted:
-        last, at = reduced.totals[LAST.name], plan.quantities.index(MEAN_WEIGHT)
-        infinite = is_infinite(last.shift[..., 0])
-        ess = xp.where(infinite, np.nan, effective_size(last)[..., 0])
-        mean_weight = xp.where(measured.finite[..., at], measured.value[..., at], np.nan)
-    return Estimates(
-        value=by_name(xp.where(known, value, np.nan)),
-        stderr=by_name(xp.where(bounded, stderr, np.inf)),
+        last, at = reduced.totals[LAST.name], quantities.index(MEAN_WEIGHT)
+        ess = xp.where(is_infinite(last.shift[..., 0]), np.nan, effective_size(last)[..., 0])
+        mean_weight = xp.where(finite[..., at], measured.value[..., at], np.nan)
+    estimates = Estimates(
+        value=by_name(xp.where(known, measured.value, np.nan)),
+        stderr=by_name(xp.where(bounded, measured.stderr, np.inf)),
         lower=by_name(xp.where(bounded, lower, -np.inf)),
         upper=by_name(xp.where(bounded, upper, np.inf)),
         verdict=by_name(verdict),
-        df=by_name(df),
+        df=by_name(measured.df),
         ess=ess,
         mean_weight=mean_weight,
     )
+    return Conclusion(estimates, measured, leverage, facts)
 
 
-def _weights_verdict(estimator: Estimator, plan: Plan, reduced: Reduced, measured: Measured) -> Array:
-    """What the weights allow; for a blend, the worst of the rungs in use."""
+def _measure(plan: Plan, reduced: Reduced, gamma: Array) -> tuple[Measured, Array]:
+    """And where that is finite: elsewhere it overflowed, or NaN came in."""
     xp = namespace(reduced)
-    rules: list[tuple[Array, Array]] = [(True, estimator.best)]
-    if estimator.blend:
-        used = reduced.shares[estimator.name] > 0
-        for i, rung in enumerate(estimator.rungs):
-            rules.append((used[..., i], _weights_verdict(rung, plan, reduced, measured)))
-    elif estimator.check:
-        at = plan.quantities.index(estimator.check)
-        sums = reduced.totals[estimator.check.parts[0].weights.name]
-        mean = measured.value[..., at], measured.stderr[..., at]
-        balanced = verdicts.weights_balance(*mean) & ~verdicts.weights_collapse(*mean)
-        rules += [
-            (~(balanced & measured.finite[..., at]), Verdict.UNRELIABLE),
-            (sums.weight[..., -1] == 0, Verdict.NO_OVERLAP),
-            (is_infinite(sums.shift[..., -1]), Verdict.UNSUPPORTED),
-        ]
-        if reduced.uncovered is not None:
-            rules.append((True, verdicts.coverage_verdict(reduced.uncovered)))
-    return verdicts.grade(xp, *rules)
+    scaled = [scaled_value_of(each, reduced.totals, reduced.shares, gamma) for each in plan.quantities]
+    value, log_scale = (xp.stack(each, -1) for each in zip(*scaled, strict=True))
+    limit = float(np.log(np.finfo(value.dtype).max)) - 1
+    scale = xp.exp(xp.minimum(log_scale, limit))
+    measured = intervals.measure(value * scale, reduced.moments, reduced.units)
+    measured = measured._replace(stderr=measured.stderr * scale)
+    return measured, (log_scale < limit) & xp.isfinite(measured.value) & xp.isfinite(measured.stderr)
+
+
+def _each(quantities: Sequence[Estimator], reduced: Reduced, of: Callable[[Estimator], PyTree]) -> PyTree:
+    """[..., quantities] `of` each; for a blend, of the most biased rung in use."""
+    xp, shape = namespace(reduced), reduced.moments.unit.shape[:-1]
+
+    def chosen(quantity: Estimator) -> PyTree:
+        *rungs, last = quantity.rungs
+        found = of(last)
+        for i, rung in reversed(list(enumerate(rungs))):
+            used = reduced.shares[quantity.name][..., i] > 0
+            found = jax.tree.map(lambda new, old, used=used: xp.where(used, new, old), of(rung), found)
+        return found
+
+    return jax.tree.map(
+        lambda *x: xp.stack([xp.broadcast_to(y, shape) for y in x], -1), *map(chosen, quantities)
+    )
+
+
+def _leverage(plan: Plan, reduced: Reduced, measured: Measured) -> Leverage:
+    xp, outcomes, quantities = namespace(reduced), reduced.outcomes, plan.quantities
+    design_effect = 1  # the factor by which clusters raise the variance of the mean return
+    if "clusters" in plan.inputs:
+        error = constant(measured.stderr[..., quantities.index(LOGGED)])
+        design_effect = xp.maximum(divide(error**2, outcomes.variance[0] * outcomes.inverse_size), 1)
+    shares = {
+        name: unseen.weight_shares(sums, outcomes)
+        for name, sums in reduced.totals.items()
+        if name in plan.squared
+    }
+    alike = outcomes.inverse_size, outcomes.inverse_size
+    variance = dict.fromkeys((False, True), outcomes.variance[0])
+    if RESIDUAL_SUM in quantities:  # a Q-model leaves only its residuals to be weighted
+        error = constant(measured.stderr[..., quantities.index(RESIDUAL_SUM)])
+        variance[True] = divide(error**2, outcomes.inverse_size * design_effect)
+
+    def of(rung: Estimator) -> Leverage:
+        weights = rung.parts[-1].weights.name
+        return Leverage(*shares.get(weights, alike), variance["q" in rung.needs and weights != ROWS.name])
+
+    found = _each(quantities, reduced, of)
+    if "clusters" not in plan.inputs or not plan.weighted:
+        return found
+    # A cluster counts as one heavy episode as far as its episodes share both their weight and their outcome.
+    mean, error = (x[..., quantities.index(MEAN_WEIGHT)] for x in measured[:2])
+    apart = divide(1, effective_size(reduced.totals[LAST.name])[..., 0]) - outcomes.inverse_size
+    together = constant(xp.clip(divide(error**2, mean**2 * apart), 1, design_effect))[..., None]
+    return Leverage(xp.minimum(found.largest * together, 1), found.inverse_size * together, found.variance)
+
+
+def _facts(plan: Plan, reduced: Reduced, measured: Measured, finite: Array) -> rules.Facts:
+    xp, quantities = namespace(reduced), plan.quantities
+    sound = rules.Facts(measured.df, reduced.units)
+    fields = "mean_weight", "weight_error", "weightless", "infinite", "uncovered"
+
+    def of(rung: Estimator) -> dict[str, Array]:
+        found = [getattr(sound, name) for name in fields]
+        if rung.check:
+            at, sums = quantities.index(rung.check), reduced.totals[rung.check.parts[0].weights.name]
+            found = [
+                xp.where(finite[..., at], measured.value[..., at], np.nan),
+                measured.stderr[..., at],
+                sums.weight[..., -1] == 0,
+                is_infinite(sums.shift[..., -1]),
+                sound.uncovered if reduced.uncovered is None else reduced.uncovered,
+            ]
+        return dict(zip(fields, found, strict=True), biased=rung.anchor is not None)
+
+    return sound._replace(
+        **_each(quantities, reduced, of),
+        flat=rules.is_flat(measured.value, measured.stderr, reduced.units),
+        finite=finite,
+        weight_slack=xp.asarray(reduced.weight_slack)[..., None],
+        cut_short=reduced.cut_short,
+        longest=reduced.longest,
+        stranded=xp.asarray(reduced.stranded)[..., None],
+    )
+
+
+def _slack(plan: Plan, reduced: Reduced, measured: Measured, facts: rules.Facts) -> Array:
+    """[..., quantities] room for what the log does not reach: actions never taken, and steps past its end."""
+    xp, quantities = namespace(reduced), plan.quantities
+    slack = (
+        0
+        if reduced.uncovered is None
+        else facts.uncovered * (reduced.outcomes.greatest - reduced.outcomes.least)
+    )
+    if UNLOGGED_SHARE not in quantities:
+        return slack
+    # V after the last step is about as wrong as V at the first, so an error comes round again and again.
+    share = xp.minimum(constant(measured.value[..., quantities.index(UNLOGGED_SHARE), None]), 1 - 1e-6)
+    gap = measured.value[..., quantities.index(MODEL_GAP), None] if MODEL_GAP in quantities else 0
+    return slack + share / (1 - share) * xp.maximum(2 * measured.stderr, xp.abs(gap))

@@ -5,12 +5,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 
+from ope_jax.core.log import Origin
 from ope_jax.core.moments import Moments
-from ope_jax.core.verdict import Finding
+from ope_jax.core.outcomes import Outcomes
+from ope_jax.core.verdict import COMPLETE_STATE, MODEL, NO_CONFOUNDING, Finding, Verdict
+from ope_jax.estimators.registry import ESTIMATORS
 from ope_jax.inference.bootstrap import Bootstrap
 from ope_jax.inference.estimates import Estimates
+from ope_jax.inference.intervals import Measured
+from ope_jax.inference.rules import RULES, Facts, Rule
+from ope_jax.inference.unseen import Leverage
 
 Shares: TypeAlias = dict[str, dict[str, np.ndarray]]  # by blend and rung, [K]
 
@@ -19,6 +26,7 @@ class Sample(NamedTuple):
     """Episode by episode: all of them, or a random share of a very large log."""
 
     log_weights: np.ndarray  # [K, n] last weights, row weights included
+    logged_log_weights: np.ndarray  # [n] the same for the logging policy
     returns: np.ndarray  # [n]
     row_weights: np.ndarray  # [n]
     units: np.ndarray  # [n] the cluster of each episode, or its own number
@@ -28,33 +36,31 @@ def join_samples(parts: Iterable[Sample]) -> Sample:
     return Sample(*(np.concatenate(x, -1) for x in zip(*parts, strict=True)))
 
 
-class Probe(NamedTuple):
-    """[K] each."""
-
-    value: np.ndarray
-    stderr: np.ndarray
-    df: np.ndarray
-    skew: np.ndarray
-
-
 @dataclass(frozen=True)
 class Evidence:
     names: list[str]
+    origin: Origin
     gamma: float
     confidence: float
     continuing: bool
+    assumed: tuple[str, ...]
     episodes: int
     steps: int
     units: int  # independent episodes or clusters
-    estimates: Estimates  # with the findings applied
+    outcomes: Outcomes
+    by_rules: Estimates  # before the findings
+    # These three are by estimator or probe, [K] each.
+    measured: dict[str, Measured]
+    leverage: dict[str, Leverage]
+    facts: dict[str, Facts]
     headlines: list[str]  # [K] the estimator that each candidate leads with
-    probes: dict[str, Probe]  # every estimator and probe, as measured
     covariance: np.ndarray  # [K + 1, K + 1] of the headline values; the logging policy is last
-    gain: Moments  # [K] of the headline less the logging policy's value
+    gains: dict[str, Moments]  # [K] of the value less the logging policy's, for each possible headline
     findings: list[Finding]
     notes: list[str]
     seed: int
     returns: tuple[float, float]  # the least and the greatest logged
+    earned: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # shown better by weights alone
     weights: dict[str, Any] = field(default_factory=dict)  # diagnostics, [K, ...] each
     sample: Sample | None = None
     shares: Shares = field(default_factory=dict)
@@ -62,8 +68,54 @@ class Evidence:
     bootstrap: dict[str, list[Bootstrap]] = field(default_factory=dict)
     models: dict[str, Any] = field(default_factory=dict)
 
-    def findings_on(self, candidate: int) -> list[Finding]:
-        return [*self._findings_by_candidate.get(None, ()), *self._findings_by_candidate.get(candidate, ())]
+    @cached_property
+    def estimates(self) -> Estimates:
+        """With the findings applied."""
+        verdicts = {name: codes.copy() for name, codes in self.by_rules.verdict.items()}
+        for name, codes in verdicts.items():
+            for finding in self.findings:
+                k = slice(None) if finding.candidate is None else finding.candidate
+                codes[k] = np.maximum(codes[k], self.concerns(finding, name, k) * self.limit(finding, name))
+        return Estimates(**{**vars(self.by_rules), "verdict": verdicts})
+
+    def concerns(self, finding: Finding, name: str, k: int | slice) -> bool | np.ndarray:
+        """Whether the finding is about this estimator, for the candidates `k`."""
+        estimator = ESTIMATORS[name]
+        if finding.about == "marginal" and estimator.blend:  # only where such a rung is in use
+            rungs = [rung.name for rung in estimator.rungs if "log_marginal" in rung.needs]
+            return np.any([self.shares[name][rung][k] > 0 for rung in rungs], 0)
+        # Even the direct method takes its interval from the weights.
+        about = {
+            "model": "q" in estimator.needs,
+            "marginal": "log_marginal" in estimator.needs,
+            "dm": name == "dm",
+        }
+        return about.get(finding.about, True)
+
+    def limit(self, finding: Finding, name: str) -> Verdict:
+        """The best verdict that the finding leaves to an estimator which it concerns."""
+        if finding.rests_on in self.assumed:
+            return Verdict.RELIABLE
+        guess = finding.about == "weights" and name == "dm"  # it keeps its number where the weights have none
+        return min(finding.verdict, Verdict.UNRELIABLE) if guess else finding.verdict
+
+    def findings_on(self, k: int, name: str) -> list[Finding]:
+        found = *self._findings_by_candidate.get(None, ()), *self._findings_by_candidate.get(k, ())
+        return [finding for finding in found if self.concerns(finding, name, k)]
+
+    def rules_on(self, k: int, name: str) -> list[Rule]:
+        return [rule for rule, holds in zip(RULES, self._rules_held[name], strict=True) if holds[k]]
+
+    @cached_property
+    def _rules_held(self) -> dict[str, list[np.ndarray]]:
+        return {name: [rule.holds(self.facts[name]) for rule in RULES] for name in self.by_rules.verdict}
+
+    def rests_on(self, k: int, name: str) -> list[str]:
+        """What an estimate needs to be true, beyond the logged propensities."""
+        found = {finding.rests_on for finding in self.findings_on(k, name)}
+        if self.facts[name].biased[k] and set(ESTIMATORS[name].needs) - {"behavior_logp"}:
+            found.add(MODEL)
+        return [each for each in (COMPLETE_STATE, NO_CONFOUNDING, MODEL) if each in found]
 
     @cached_property
     def _findings_by_candidate(self) -> dict[int | None, list[Finding]]:
@@ -72,6 +124,7 @@ class Evidence:
             grouped.setdefault(finding.candidate, []).append(finding)
         return grouped
 
-    def headline(self, by_estimator: dict[str, np.ndarray]) -> np.ndarray:
-        """[K] each candidate's entry under its own headline estimator."""
-        return np.array([by_estimator[name][k] for k, name in enumerate(self.headlines)])
+    def headline(self, by_estimator: dict[str, Any]) -> Any:
+        """[K] each candidate's entry under its own headline estimator, for arrays or tuples of them."""
+        names, index = np.unique(self.headlines, return_inverse=True)
+        return jax.tree.map(lambda *x: np.choose(index, x), *(by_estimator[name] for name in names))

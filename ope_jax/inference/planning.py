@@ -3,7 +3,7 @@
 import numpy as np
 
 from ope_jax.inference.intervals import normal_quantile
-from ope_jax.inference.verdicts import CAUTION_DF, RELIABLE_DF
+from ope_jax.inference.rules import CAUTION_DF, RELIABLE_DF
 
 POWER_QUANTILE = 0.8416  # an 80% chance of success
 

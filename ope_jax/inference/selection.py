@@ -7,14 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ope_jax.core.arrays import divide
 from ope_jax.core.verdict import Verdict
 from ope_jax.estimators.probes import LOGGED
-from ope_jax.estimators.registry import ESTIMATORS
 from ope_jax.inference import intervals
-from ope_jax.inference.diagnostics import concerns
 from ope_jax.inference.evidence import Evidence
-from ope_jax.inference.verdicts import CAUTION_DF
+from ope_jax.inference.intervals import Measured
+from ope_jax.inference.rules import CAUTION_DF
+from ope_jax.inference.unseen import Leverage, unseen_distances
 
+SHORTLIST = 3
+RIVALS = 256  # that the others are compared with at once
 DRAWS = 1000, 4000  # the maximum of many candidates varies less, so it needs fewer
 DRAWN_CELLS = 400_000
 ROUNDING = 1e-5  # of the values: a smaller difference is float32's, not the candidates'
@@ -53,6 +56,10 @@ def joint_quantile(noise: np.ndarray, confidence: float) -> float:
     return float(np.clip(np.quantile(np.abs(noise).max(1), confidence), alone, independent))
 
 
+def _squares(x: np.ndarray) -> np.ndarray:
+    return np.einsum("...i,...i", x, x)
+
+
 @dataclass(frozen=True)
 class Selection:
     evidence: Evidence
@@ -62,24 +69,73 @@ class Selection:
         return self.evidence.headline(self.evidence.estimates.value)
 
     @cached_property
-    def usable(self) -> np.ndarray:
-        """The candidates with an interval worth comparing: not one that leaves out a model's error."""
-        evidence = self.evidence
-        learnt = [finding for finding in evidence.findings if finding.about == "marginal"]
-        honest = [
-            ESTIMATORS[name].best == Verdict.RELIABLE
-            and not any(concerns(finding, ESTIMATORS[name], evidence.shares, k) for finding in learnt)
-            for k, name in enumerate(evidence.headlines)
-        ]
-        return np.flatnonzero((evidence.headline(evidence.estimates.verdict) <= Verdict.CAUTION) & honest)
+    def verdicts(self) -> np.ndarray:
+        return self.evidence.headline(self.evidence.estimates.verdict)
 
     @cached_property
-    def _shape(self) -> tuple[np.ndarray, np.ndarray]:
-        """[K] degrees of freedom and skew of the headlines."""
-        probes = self.evidence.probes.items()
-        return (
-            self.evidence.headline({name: probe.df for name, probe in probes}),
-            self.evidence.headline({name: probe.skew for name, probe in probes}),
+    def rests_on(self) -> list[list[str]]:
+        return [self.evidence.rests_on(k, name) for k, name in enumerate(self.evidence.headlines)]
+
+    @cached_property
+    def judged(self) -> np.ndarray:
+        """[K] whether a candidate's interval holds, and rests on nothing that is not assumed."""
+        assumed = set(self.evidence.assumed)
+        return (self.verdicts <= Verdict.CAUTION) & [assumed.issuperset(each) for each in self.rests_on]
+
+    @cached_property
+    def usable(self) -> np.ndarray:
+        """The judged candidates."""
+        return np.flatnonzero(self.judged)
+
+    @cached_property
+    def _measured(self) -> Measured:
+        return self.evidence.headline(self.evidence.measured)
+
+    @cached_property
+    def _slack(self) -> np.ndarray:
+        """[2, K] what the headline's interval adds below and above, for bias and for what the log does not reach."""
+        evidence = self.evidence
+        lower, upper = intervals.interval(self._measured, intervals.normal_quantile(evidence.confidence))
+        added = (
+            lower - evidence.headline(evidence.estimates.lower),
+            evidence.headline(evidence.estimates.upper) - upper,
+        )
+        return np.maximum(added, 0)
+
+    @cached_property
+    def _shares(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each episode's share of the last weights: [K, n] under the candidates, and [n] as logged."""
+        sample = self.evidence.sample
+        if sample is None:
+            return np.ones((len(self.values), 1)), np.ones(1)
+        own, logged = (np.exp(x - x.max(-1, keepdims=True), dtype=np.float32) for x in sample[:2])
+        return own / own.sum(1, keepdims=True), logged / logged.sum()
+
+    @cached_property
+    def _gain(self) -> Measured:
+        """Only the weight that a candidate moves away from the logging policy's bears on its gain."""
+        evidence, (own, logged) = self.evidence, self._shares
+        value = self.values - evidence.measured[LOGGED.name].value[0]
+        found = intervals.measure(value, evidence.headline(evidence.gains), np.float64(evidence.units))
+        ours, base = evidence.headline(evidence.leverage), evidence.leverage[LOGGED.name]
+        moved, sampled = own - logged, len(logged) / evidence.episodes
+
+        def realised(step: np.ndarray, last: np.ndarray) -> np.ndarray:
+            # Rewards come before the last step too, when less of the weight has moved.
+            return np.where(np.abs(last) > 1e-6 * logged.max(), divide(step, last), 1).clip(0)
+
+        raised = moved.max(1) * realised(ours.largest - base.largest, own.max(1) - logged.max())
+        lowered = -moved.min(1) * sampled
+        squares = _squares(moved) * realised(
+            ours.inverse_size - base.inverse_size, _squares(own) - _squares(logged)
+        )
+        leverage = Leverage(
+            np.minimum(raised, ours.largest), np.minimum(squares, ours.inverse_size), ours.variance
+        )
+        below, above = unseen_distances(self.values, found.stderr, leverage, evidence.outcomes)
+        return found._replace(
+            below=np.maximum(leverage.largest * below, lowered * above),
+            above=np.maximum(leverage.largest * above, lowered * below),
         )
 
     @cached_property
@@ -91,22 +147,25 @@ class Selection:
     @cached_property
     def simultaneous(self) -> np.ndarray:
         """[2, K] intervals that hold for all usable candidates at once; NaN for the others."""
-        stderr = self.evidence.headline(self.evidence.estimates.stderr)
-        z = joint_quantile(self._noise, self.evidence.confidence)
-        ends = np.full((2, len(stderr)), np.nan)
-        value, stderr, df, skew = (x[self.usable] for x in (self.values, stderr, *self._shape))
-        ends[:, self.usable] = intervals.interval(value, stderr, df, skew, z)
-        return ends
+        lower, upper = intervals.interval(
+            self._measured, joint_quantile(self._noise, self.evidence.confidence)
+        )
+        return np.where(self.judged, [lower - self._slack[0], upper + self._slack[1]], np.nan)
 
     def gains(self, z: float) -> Difference:
         """[K] each candidate's value less the logging policy's, with intervals at the normal quantile `z`."""
-        evidence, logged = self.evidence, self.evidence.probes[LOGGED.name]
-        value = self.values - logged.value[0]
-        stderr = intervals.standard_error(evidence.gain, np.float64(evidence.units))
-        df, skew = intervals.degrees_of_freedom(evidence.gain), intervals.skewness(evidence.gain)
-        lower, upper = intervals.interval(value, stderr, df, skew, z)
-        slack = ROUNDING * (abs(logged.value[0]) + logged.stderr[0] * evidence.units**0.5)
-        return Difference(value, stderr, lower - slack, upper + slack)
+        logged, gain = self.evidence.measured[LOGGED.name], self._gain
+        lower, upper = intervals.interval(gain, z)
+        below, above = self._slack + ROUNDING * (
+            abs(logged.value[0]) + logged.stderr[0] * self.evidence.units**0.5
+        )
+        return Difference(gain.value, gain.stderr, lower - below, upper + above)
+
+    def shown_better(self, gains: Difference) -> np.ndarray:
+        """[K]. The log's own returns stop at the time limit, so they are no baseline for a continuing value."""
+        return (
+            self.judged & (gains.lower > 0) & (self._gain.df >= CAUTION_DF) & (not self.evidence.continuing)
+        )
 
     @cached_property
     def joint_gains(self) -> Difference:
@@ -121,31 +180,72 @@ class Selection:
     @cached_property
     def better_than_logged(self) -> np.ndarray:
         """Best first. The chance that any of them is not better is at most 1 - confidence."""
-        if self.evidence.continuing:  # the log's own returns stop at the time limit, so they are no baseline
-            return self.usable[:0]
-        shown = (self.joint_gains.lower > 0) & (
-            intervals.degrees_of_freedom(self.evidence.gain) >= CAUTION_DF
+        return self._best_first(
+            np.union1d(np.flatnonzero(self.shown_better(self.joint_gains)), self.evidence.earned)
         )
-        return self._best_first(self.usable[shown[self.usable]])
+
+    @cached_property
+    def worse_than_logged(self) -> np.ndarray:
+        shown = self.judged & (self.joint_gains.upper < 0) & (self._gain.df >= CAUTION_DF)
+        return np.flatnonzero(shown & (not self.evidence.continuing))
 
     def differences(self, rows: np.ndarray, columns: np.ndarray, z: float) -> Difference:
         """[rows, columns] one candidate's value less another's."""
-        covariance, values, (df, _) = self.evidence.covariance, self.values, self._shape
-        variance = np.diag(covariance)
-        value = values[rows, None] - values[columns]
+        covariance, values, (own, logged) = self.evidence.covariance, self.values, self._shares
+        variance, first, second = (
+            np.diag(covariance),
+            self._gain.take(rows[:, None]),
+            self._gain.take(columns),
+        )
         spread = variance[rows, None] + variance[columns] - 2 * covariance[np.ix_(rows, columns)]
-        stderr = np.sqrt(np.maximum(spread, 0))
-        t = intervals.t_quantile(z, df)
-        size = np.abs(values) + np.sqrt(variance[:-1] * self.evidence.units)
-        half = np.maximum(t[rows, None], t[columns]) * stderr + ROUNDING * size[rows, None]
-        return Difference(value, stderr, value - half, value + half)
+        # Two candidates with the same heavy episodes share whatever those fail to show.
+        left, right = own[rows] - logged, own[columns] - logged
+        sizes = _squares(left)[:, None], _squares(right)
+        apart = np.maximum(sizes[0] + sizes[1] - 2 * left @ right.T - 1e-6 * sizes[0], 0)
+        a, b = (np.sqrt(np.minimum(divide(apart, size), 1)) for size in sizes)
+        found = Measured(
+            values[rows, None] - values[columns],
+            np.sqrt(np.maximum(spread, 0)),
+            np.minimum(self._measured.df[rows, None], self._measured.df[columns]),
+            np.where(sizes[0] > sizes[1], first.skew, -second.skew),
+            np.maximum(a * first.below, b * second.above),
+            np.maximum(a * first.above, b * second.below),
+        )
+        lower, upper = intervals.interval(found, z)
+        below, above = self._slack + ROUNDING / 2 * (
+            np.abs(values) + np.sqrt(variance[:-1] * self.evidence.units)
+        )
+        lower, upper = lower - below[rows, None] - above[columns], upper + above[rows, None] + below[columns]
+        return Difference(found.value, found.stderr, lower, upper)
 
     @cached_property
     def contenders(self) -> np.ndarray:
         """The usable candidates that no other is shown to beat, best first. The true best is among them."""
         z = NormalDist().inv_cdf(1 - (1 - self.evidence.confidence) / max(len(self.usable) - 1, 2))
-        beaten = (self.differences(self.usable, self.usable, z).upper < 0).any(1)
-        return self._best_first(self.usable[~beaten])
+        left = order = self._best_first(self.usable)
+        # The highest rivals go first, which soon leaves few to test.
+        for rivals in np.split(order, [min(8, len(order)), *range(RIVALS, len(order), RIVALS)]):
+            lower = left[self.values[left] < self.values[rivals].max(initial=-np.inf)]
+            left = np.setdiff1d(left, lower[(self.differences(lower, rivals, z).upper < 0).any(1)])
+        return self._best_first(left)
+
+    @cached_property
+    def recommended(self) -> int | None:
+        return next((int(k) for k in self.better_than_logged if k in self.contenders), None)
+
+    @cached_property
+    def ranking(self) -> np.ndarray:
+        """Every candidate that has a number, best guess first."""
+        return self._best_first(
+            np.flatnonzero(np.isfinite(self.values) & (self.verdicts < Verdict.NO_OVERLAP))
+        )
+
+    @cached_property
+    def shortlist(self) -> np.ndarray:
+        """The first few of the ranking that the log does not rule out; always the recommended one."""
+        out = np.union1d(self.worse_than_logged, np.setdiff1d(self.usable, self.contenders))
+        open_ = self.ranking[~np.isin(self.ranking, out)]
+        return self._best_first(open_[np.argsort(open_ != self.recommended, kind="stable")[:SHORTLIST]])
 
     @cached_property
     def corrected_best(self) -> float:

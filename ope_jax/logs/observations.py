@@ -39,6 +39,12 @@ def find_observations(survey: Survey, layout: Layout) -> ObservationSpace:
     return ObservationSpace(False, categories)
 
 
+def feature_names(columns: tuple[str, ...], space: ObservationSpace) -> tuple[str, ...]:
+    """With a name for each one-hot code."""
+    pairs = zip(columns, space.categories, strict=True)
+    return tuple(each for name, labels in pairs for each in [f"{name} = {x}" for x in labels] or [name])
+
+
 def encode_observations(rows: Rows, role: str, space: ObservationSpace) -> tuple[np.ndarray, np.ndarray]:
     """The observations, with zeros for empty cells, and [rows] true where there were any."""
     blocks = [_block(rows[f"{role}/{i}"], labels, space.states) for i, labels in enumerate(space.categories)]

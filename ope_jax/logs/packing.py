@@ -1,6 +1,7 @@
 """The one packer: checked rows in, a `Log` out."""
 
 import hashlib
+import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,10 +9,10 @@ import numpy as np
 
 from ope_jax.core.checks import SUM_TOLERANCE, require
 from ope_jax.core.errors import InputError
-from ope_jax.core.log import Log
+from ope_jax.core.log import Log, Origin
 from ope_jax.core.steps import Steps
 from ope_jax.logs.actions import by_action, encode_actions
-from ope_jax.logs.observations import encode_observations
+from ope_jax.logs.observations import encode_observations, feature_names
 from ope_jax.logs.offered import Offer, combine, logging_policy, uniform_policy
 from ope_jax.logs.ordering import Count, Grouped, group
 from ope_jax.logs.plan import Plan
@@ -25,6 +26,7 @@ class Packer:
     """Packs a log's episodes, all at once or batch after batch, and counts those that are not whole."""
 
     plan: Plan
+    source: Any
     episodes: int = 0
     steps: int = 0
     packed: int = 0
@@ -45,7 +47,22 @@ class Packer:
             return None
         steps, candidates = _with_candidates(self._steps(grouped), grouped, self.plan)
         self.packed += len(grouped.starts)
-        return Log(steps, candidates, self.plan.names, self.plan.notes, grouped.ids, self.plan.actions.labels)
+        return Log(steps, candidates, self.plan.names, self.plan.notes, grouped.ids, self._origin(steps))
+
+    def _origin(self, steps: Steps) -> Origin:
+        layout, space = self.plan.layout, self.plan.observations
+        features = tuple(layout.parts["observation"].columns) if "observation" in layout.parts else ()
+        encoded = features if space.states else feature_names(features, space)
+        # A column that holds lists gives several numbers, which have no names.
+        named = steps.observations is not None and len(encoded) == steps.observations[0].size
+        return Origin(
+            os.path.normpath(self.source) if isinstance(self.source, (str, os.PathLike)) else None,
+            layout.title("reward"),
+            features,
+            encoded if named else (),
+            space.categories[0] if space.states else (),
+            self.plan.actions.labels,
+        )
 
     def close(self, last: Log | None) -> Log:
         """The last batch, with the notes that count over the whole log."""

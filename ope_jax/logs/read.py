@@ -30,6 +30,6 @@ def read(source: Any, **options: Any) -> Log:
 def read_with_plan(source: Any, options: dict[str, Any]) -> tuple[Log, Plan]:
     scanner, survey = Scanner(source, make_options(options)), Survey()
     pieces = list(scanner.pieces(survey))
-    packer = Packer(scanner.plan(survey))
+    packer = Packer(scanner.plan(survey), source)
     with blame(name_of(source)):
         return packer.close(packer.pack(concatenate(pieces))), packer.plan

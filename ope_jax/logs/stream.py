@@ -67,7 +67,7 @@ class Stream:
             self._spill = Spill(_with_progress(self._pieces(), "sorting"), watch.boundaries(self._batch_rows))
 
     def __iter__(self) -> Iterator[Log]:
-        packer = Packer(self.plan)
+        packer = Packer(self.plan, self._scanner.source)
         held = None  # one batch is held back, so that the last one is known and can carry the closing notes
         for rows in self._spill or _whole_episodes(self._pieces(), self._batch_rows):
             with blame(name_of(self._scanner.source)):

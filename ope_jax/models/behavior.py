@@ -15,6 +15,7 @@ from ope_jax.models.calibration import BINS, Forecast
 from ope_jax.models.config import ModelOptions, Training
 from ope_jax.models.features import StateCoder, clock, input_width
 from ope_jax.models.folds import fold_rows, require_folds, thinned
+from ope_jax.models.linear import fit_linear, linear_outputs
 from ope_jax.models.logged import take_rows
 from ope_jax.models.networks import Network, as_network, forward, initial_params
 from ope_jax.models.returns import relative_weights
@@ -24,6 +25,7 @@ CENTRES = np.array([-0.9, -0.3, 0.3, 0.9], np.float32)  # where the parts of a m
 LEAST_STD = 1e-3  # of the spread of the logged actions
 TOLERANCE = 1e-3  # nats a step
 PRIOR = 2.0
+LINEAR_BLOCKS, INTERCEPT_PENALTY = 32, 0.1
 
 
 def _choice(outputs: Array, example: Batch) -> Categorical:
@@ -66,9 +68,10 @@ CLONING = Task(_examples, _loss, PRIOR)
 
 
 @partial(jax.jit, static_argnums=0)
-def _forecast(network: Network, params: PyTree, example: Batch) -> tuple[Array, Array]:
+def _forecast(network: Network | None, params: PyTree, example: Batch) -> tuple[Array, Array]:
     """The action's log-likelihood; and all probabilities [B, D, A], or else the action's quantile [B, D]."""
-    outputs = forward(network, params, example["inputs"])
+    inputs = example["inputs"]
+    outputs = linear_outputs(params, inputs) if network is None else forward(network, params, inputs)
     if "available" in example:
         told = jnp.exp(_choice(outputs, example).log_probs())
     else:
@@ -105,7 +108,7 @@ class Cloning:
 
 @dataclass(frozen=True)
 class NetworkBehavior:
-    network: Network
+    network: Network | None  # None: a linear model did better
     params: list[PyTree]
     cloning: Cloning
     seed: int
@@ -153,6 +156,12 @@ def fit_network_behavior(steps: Steps, choices: int | None, options: ModelOption
     label = "Fitting the logging policy" if options.progress else None
     rule = partial(_settled, least_rounds(steps))
     params, history = train(CLONING, data, steps, params, rule, settings, options.seed, label)
+    folds = fold_rows(steps, options.seed)
+    linear = fit_linear(
+        CLONING, data, folds, network, params, blocks=LINEAR_BLOCKS, intercept_penalty=INTERCEPT_PENALTY
+    )
+    if linear.better.all():
+        return NetworkBehavior(None, linear.weights, cloning, options.seed, True)
     return NetworkBehavior(network, params, cloning, options.seed, bool(history.settled.all()))
 
 

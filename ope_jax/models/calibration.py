@@ -9,6 +9,7 @@ from ope_jax.core.steps import Steps
 
 BINS = 10
 ALARM = 4.5  # standard errors
+FOLD_NOISE = 4.0
 LEAST_ERROR = 0.02  # in probability; a long log would otherwise flag errors too small to matter
 
 
@@ -35,26 +36,35 @@ def miscalibration(steps: Steps, forecast: Forecast) -> dict[str, float]:
         return each * 3 + marks
 
     repeated = np.where(steps.step[:, None, None] > 0, np.roll(outcomes, 1, 0)[..., None] == option, 2)
-    late = [(x > np.median(x))[:, None, None] for x in (steps.step, steps.places[steps.episode])]
     groupings = {
         "its own forecasts": each * BINS + np.minimum(probs * BINS, BINS - 1).astype(int),
         "the previous action": split(repeated),
-        "the step": split(late[0]),
-        "the order of the episodes": split(late[1]),
+        "the step": split((steps.step > np.median(steps.step))[:, None, None]),
     }
     if parts > 1:
         groupings["the other parts of the action"] = each * choices + np.roll(outcomes, 1, 1)[..., None]
-    errors = {name: _error(group, surprise, probs, weight) for name, group in groupings.items()}
+    # A cluster may share one action. Forecasts also differ between folds by chance, and grouping by them shows it.
+    noise = len(steps.lengths) / len(np.unique(steps.units))
+    errors = {
+        name: _error(
+            group, surprise, probs, weight, noise * (FOLD_NOISE if name == "its own forecasts" else 1)
+        )
+        for name, group in groupings.items()
+    }
     return {name: error for name, error in errors.items() if error > LEAST_ERROR}
 
 
-def _error(group: np.ndarray, surprise: np.ndarray, probs: np.ndarray, weight: np.ndarray) -> float:
+def _error(
+    group: np.ndarray, surprise: np.ndarray, probs: np.ndarray, weight: np.ndarray, noise: float
+) -> float:
     """The share of probability that is misplaced, less what chance explains; 0 if chance explains it all."""
     index = np.broadcast_to(group, probs.shape).ravel()
     total = np.bincount(index, (weight * surprise).ravel())
     # The observed part of the variance keeps a group of a few steps from looking significant.
-    variance = np.bincount(index, (weight**2 * np.maximum(probs * (1 - probs), surprise**2 / 2)).ravel())
-    expected = np.bincount(index, (weight**2 * probs * (1 - probs)).ravel())
+    variance = noise * np.bincount(
+        index, (weight**2 * np.maximum(probs * (1 - probs), surprise**2 / 2)).ravel()
+    )
+    expected = noise * np.bincount(index, (weight**2 * probs * (1 - probs)).ravel())
     excess = divide(total**2 - expected, variance)
     # An action's errors mirror the other actions', which doubles the usual variance of a chi-square.
     if excess.sum() <= ALARM * np.sqrt(4 * np.count_nonzero(variance)):

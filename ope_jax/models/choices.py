@@ -18,7 +18,8 @@ from ope_jax.core.acting import (
 )
 from ope_jax.core.arrays import Array, log
 from ope_jax.core.candidates import ActionProbs, Scores, Tabular, map_logged
-from ope_jax.core.checks import require, require_distributions, require_indices, step_place
+from ope_jax.core.checks import ROUNDING, require, require_distributions, require_indices, step_place
+from ope_jax.core.outputs import refuse_ambiguous
 from ope_jax.core.policies import Policies, Policy, map_policies
 from ope_jax.core.scoring import action_probs, check_candidate_shapes, chosen_probs, uncovered_probs
 from ope_jax.core.steps import Steps
@@ -124,7 +125,10 @@ class Chooser:
             block = take_rows(rows, padded)
             if isinstance(candidates, Policies):
                 key = np.array([self.seed % 2**32, some[0]], np.uint32)
-                yield some, jax.device_get(_run(candidates, block, self.bandwidth, basis, key))
+                choices = jax.device_get(_run(candidates, block, self.bandwidth, basis, key))
+                if np.isnan(choices.logp).any():
+                    refuse_ambiguous(candidates, block.observations)
+                yield some, choices
             else:
                 probs = jax.tree.map(np.asarray, candidates)
                 logged = Steps(padded, padded, **block._asdict())
@@ -150,14 +154,20 @@ class Chooser:
         return logp, expected
 
 
+def normalised(candidates: ActionProbs | Tabular) -> ActionProbs | Tabular:
+    """Rounded probabilities would leak or gain value at every step."""
+    probs = np.asarray(candidates.probs)
+    totals = probs @ np.ones(probs.shape[-1], np.float32)
+    return type(candidates)(probs / totals[..., None] if np.abs(totals - 1).max() > ROUNDING else probs)
+
+
 def read_probs(logged: Steps, candidates: ActionProbs | Tabular, basis: ActionBasis | None) -> Choices:
+    candidates = normalised(candidates)
     uncovered = None if logged.behavior_probs is None else uncovered_probs(logged, candidates)
     expected = None
     if basis is not None:
         probs = action_probs(logged, candidates)
-        # Rounded probabilities would leak or gain value at every step.
-        flat = (probs / probs.sum(-1, keepdims=True)).reshape(-1, probs.shape[-1])
-        expected = basis.of_probs(flat).reshape(*probs.shape[:2], -1)
+        expected = basis.of_probs(probs.reshape(-1, probs.shape[-1])).reshape(*probs.shape[:2], -1)
     return Choices(log(chosen_probs(logged, candidates)), uncovered, expected)
 
 

@@ -52,10 +52,8 @@ def divergence_finding(candidate: int, continuing: bool) -> Finding:
     return Finding(reason, Verdict.UNRELIABLE, "all" if continuing else "model", candidate)
 
 
-def unfinished_finding(candidate: int, updates: int, continuing: bool) -> Finding:
-    reason = (
-        f"Q has not converged after {updates:,} updates. "
-        "Pass q=ope.Training(max_updates=...) with more, or an optimizer with another learning rate."
-    )
+def unfinished_finding(candidate: int, updates: int, most: int, continuing: bool) -> Finding:
+    advice = "max_updates=...) with more" if updates >= most else "optimizer=...) with another learning rate"
+    reason = f"Q has not converged after {updates:,} updates. Pass q=ope.Training({advice}."
     # Doubly robust estimates hold for any Q, unless it supplies the value after the log ends.
     return Finding(reason, Verdict.UNRELIABLE, "all" if continuing else "dm", candidate)

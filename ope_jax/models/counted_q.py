@@ -7,9 +7,10 @@ import numpy as np
 
 from ope_jax.core.candidates import ActionProbs, Scores, Tabular
 from ope_jax.core.policies import Policies
+from ope_jax.core.scoring import chosen_probs
 from ope_jax.core.steps import Steps
 from ope_jax.core.verdict import Finding
-from ope_jax.models.choices import Chooser
+from ope_jax.models.choices import Chooser, normalised
 from ope_jax.models.config import ModelOptions
 from ope_jax.models.features import ActionBasis
 from ope_jax.models.folds import FIT_CELLS
@@ -31,6 +32,14 @@ class CountedQ:
     def findings(self) -> list[Finding]:
         return self.model.findings
 
+    def is_for(self, steps: Steps, logp: np.ndarray) -> bool:
+        """Whether the candidates that it was solved for give the logged actions `logp`, in the states it knows."""
+        renamed = _renamed(steps, self.states)
+        known = np.ix_(~self.failed, find(self.model.states, renamed.observations) < len(self.model.states))
+        return not (
+            np.abs(chosen_probs(renamed, Tabular(self.model.probs)) - np.exp(logp))[known] > 100 * SAME
+        ).any()
+
     def scores(self, steps: Steps, candidates: Any, chooser: Chooser) -> Scores:
         scores = chooser.scores(steps, candidates)
         renamed = _renamed(steps, self.states)
@@ -48,7 +57,7 @@ def fit_counted_q(steps: Steps, candidates: Any, chooser: Chooser, options: Mode
     """None where a table cannot stand for the candidates."""
     states = None
     if isinstance(candidates, Tabular):
-        table = np.asarray(candidates.probs)
+        table = normalised(candidates).probs
     elif (found := _tabulate(steps, candidates, chooser)) is None:
         return None
     else:

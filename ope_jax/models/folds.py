@@ -33,12 +33,11 @@ def fold_rows(steps: Steps, seed: int) -> list[np.ndarray]:
 
 
 def thinned(steps: Steps, candidates: Any, cells: int, seed: int) -> tuple[Steps, Any]:
-    """As many random episodes as a fit can hold, at `cells` numbers a step."""
+    """As many random episodes as a fit can hold, at `cells` numbers a step, in a random order."""
     count = max(len(steps.lengths) * FIT_CELLS // (cells * len(steps.rewards)), LEAST_EPISODES)
-    if count >= len(steps.lengths):
-        return steps, candidates
-    order = np.argsort(hash_ids(steps.places, seed + 1))
-    fold = steps.folds(FOLDS, seed)[order]
-    rows = np.sort(np.concatenate([order[fold == index][: count // FOLDS] for index in range(FOLDS)]))
+    rows = np.lexsort((steps.ids, hash_ids(steps.ids, seed + 1)))
+    if count < len(rows):
+        fold = steps.folds(FOLDS, seed)[rows]
+        rows = np.concatenate([rows[fold == index][: count // FOLDS] for index in range(FOLDS)])
     at = steps.where(rows)
     return steps.take(rows), map_logged(candidates, lambda x: x[:, at])

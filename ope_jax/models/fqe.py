@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ope_jax.core.arrays import Array, PyTree
+from ope_jax.core.arrays import Array, PyTree, namespace
 from ope_jax.core.candidates import Scores
 from ope_jax.core.errors import InputError
 from ope_jax.core.steps import Steps
@@ -17,17 +17,24 @@ from ope_jax.models.choices import Choices, Chooser, Gathered
 from ope_jax.models.config import ModelOptions, Training
 from ope_jax.models.features import ActionBasis, StateCoder, clock, input_width
 from ope_jax.models.folds import fold_rows, require_folds, thinned
+from ope_jax.models.linear import Linear, fit_linear, linear_outputs
 from ope_jax.models.logged import action_ratios, broken, broken_finding, take_rows
 from ope_jax.models.networks import Network, as_network, forward, initial_params
 from ope_jax.models.retrace import RETRACE, q_of, reach
 from ope_jax.models.returns import Timeline, Units, require_continuable, with_final_steps
 from ope_jax.models.trainer import WINDOW, History, least_rounds, train
 
+LINEAR_BLOCKS = 4
+# A smoothed candidate's V is that of its exact action. Where its kernel matches the logging policy, every ratio
+# is near 1, and targets that followed all those other actions in full would diverge.
+MOST_FOLLOWED = 0.7
+
 
 @dataclass(frozen=True, repr=False)
 class NetworkQ:
     network: Network
     params: list[PyTree]  # for each fold, fitted on the other
+    linear: Linear  # in the network's place, for the candidates where it is better
     coder: StateCoder
     basis: ActionBasis
     units: Units
@@ -69,14 +76,20 @@ class NetworkQ:
         inputs = self.coder(take_rows(steps.observations, padded), steps.step[padded])
         taken = self.basis.of_actions(np.asarray(steps.actions)[padded])
         both = np.asarray(_q_and_v(self.network, self.params[fold], inputs, taken, choices.expected), float)
+        if (better := self.linear.better).any():
+            outputs = linear_outputs(self.linear.weights[fold][:, better], inputs)
+            both[:, better] = _read_heads(outputs, taken, np.asarray(choices.expected)[better])
         both[:, self.failed] = np.nan
         return self.units.at(steps.step[at]) + self.units.scale * both[..., : len(at)]
 
 
 @partial(jax.jit, static_argnums=0)
 def _q_and_v(network: Network, params: PyTree, inputs: Array, taken: Array, expected: Array) -> Array:
-    outputs = forward(network, params, inputs)
-    return jax.numpy.stack([q_of(outputs, taken).T, (outputs.swapaxes(0, 1) * expected).sum(-1)])
+    return _read_heads(forward(network, params, inputs), taken, expected)
+
+
+def _read_heads(outputs: Array, taken: Array, expected: Array) -> Array:
+    return namespace(outputs).stack([q_of(outputs, taken).T, (outputs.swapaxes(0, 1) * expected).sum(-1)])
 
 
 def fit_network_q(
@@ -100,7 +113,7 @@ def fit_network_q(
 
     network = start.network if start else as_network(settings.network)
     params = start.params if start else initial_params(network, coder.width, count, basis.size, options.seed)
-    crossing = line.span / reach(data["ratio"], line.discounts.mean())
+    crossing = line.span / reach(data["follow"], line.discounts.mean())
     least = np.maximum(convergence.SWEEPS * crossing, least_rounds(steps))
     rule = partial(convergence.settled, convergence.WARM_ROUNDS if start else least)
     label = "Fitting Q" if options.progress else None
@@ -108,14 +121,20 @@ def fit_network_q(
     params, history = train(RETRACE, data, line.steps, params, rule, settings, options.seed, label, usable)
 
     failed, updates = usable & convergence.diverged(history), WINDOW * len(history.fitted["loss"])
+    linear = fit_linear(
+        RETRACE, data, fold_rows(line.steps, options.seed), network, params, blocks=LINEAR_BLOCKS
+    )
     slow = usable & ~failed & convergence.unfinished(history, crossing)
     findings = [broken_finding(line.steps, k, bad[:, k].argmax()) for k in _which(~usable)]
     findings += [convergence.divergence_finding(k, options.continuing) for k in _which(failed)]
-    findings += [convergence.unfinished_finding(k, updates, options.continuing) for k in _which(slow)]
+    findings += [
+        convergence.unfinished_finding(k, updates, settings.max_updates, options.continuing)
+        for k in _which(slow)
+    ]
     curves = _curves(history, units, usable)
     episodes = len(steps.lengths)
     return NetworkQ(
-        network, params, coder, basis, units, options, episodes, failed | ~usable, findings, curves
+        network, params, linear, coder, basis, units, options, episodes, failed | ~usable, findings, curves
     )
 
 
@@ -127,13 +146,17 @@ def _training_data(
     logp, expected = chooser.everywhere(steps, candidates, basis)
     bad = broken(logp) | ~np.isfinite(expected.sum(-1))
     logp[:, bad.any(0)], expected[:, bad.any(0)] = -np.inf, 0
+    ratios = action_ratios(logp, steps, chooser.choices is not None) * line.real[:, None]
+    follow, near = np.minimum(ratios, 1), chooser.smoothed
+    follow[:, near] *= MOST_FOLLOWED / np.maximum(follow[:, near].mean(0), MOST_FOLLOWED)
     limits = (line.value_range() - units.at(steps.step)[:, None]) / units.scale
     facts = np.column_stack([units.rewards(line), line.discounts, line.weights, limits])
     data = {
         "inputs": coder(steps.observations, steps.step),
         "taken": basis.of_actions(np.asarray(steps.actions)),
         "expected": expected,
-        "ratio": action_ratios(logp, steps, chooser.choices is not None) * line.real[:, None],
+        "ratio": ratios,
+        "follow": follow,
         "facts": facts.astype(np.float32),
     }
     return data, bad

@@ -8,7 +8,7 @@ import numpy as np
 from ope_jax.core.checks import require_indices, step_place
 from ope_jax.core.errors import InputError
 from ope_jax.core.steps import Steps
-from ope_jax.core.verdict import Finding, Verdict
+from ope_jax.core.verdict import NO_CONFOUNDING, Finding, Verdict, unassumed
 from ope_jax.models.calibration import BINS, Forecast, miscalibration
 from ope_jax.models.config import ModelOptions, Training
 from ope_jax.models.counted_q import is_countable
@@ -20,10 +20,9 @@ MAX_CHOICES = 100_000
 CHECK_CELLS = 32  # numbers that the calibration check holds for each probability
 RIGID = 0.02  # a spread of actions, given the state, this far below their overall spread
 
-ESTIMATED = Finding(
-    "The log has no propensities, so the weights rest on an estimated logging policy, which is right only if "
-    "the logger saw nothing but the observations. Intervals leave out its error.",
-    Verdict.CAUTION,
+ESTIMATED = unassumed(
+    NO_CONFOUNDING,
+    "The log has no propensities, so its weights rest on an estimated logging policy",
     "weights",
 )
 UNSETTLED = Finding(
@@ -42,6 +41,7 @@ DETERMINISTIC = Finding(
 class Propensities:
     logp: Callable[[Steps], np.ndarray]  # [T] cross-fitted
     kind: str
+    choices: int | None
     findings: list[Finding]
     errors: dict[str, float]  # from `miscalibration`
 
@@ -59,7 +59,7 @@ def fit_propensities(steps: Steps, choices: int | None, options: ModelOptions) -
         def logp(steps: Steps) -> np.ndarray:
             return np.log(take_actions(counted.probs(steps), np.asarray(steps.actions))[:, 0])
 
-        return _judged(logp, "counts", [], some, forecast)
+        return _judged(logp, "counts", choices, [], some, forecast)
     from ope_jax.models.behavior import fit_network_behavior  # flax and optax load only when they are needed
 
     def checked_logp(steps: Steps) -> np.ndarray:
@@ -78,11 +78,23 @@ def fit_propensities(steps: Steps, choices: int | None, options: ModelOptions) -
         std = model.cloning.std
         if (-mean_logp - np.log(std).sum()) / len(std) < np.log(RIGID * np.sqrt(2 * np.pi * np.e)):
             findings.append(DETERMINISTIC)
-    return _judged(checked_logp, "a network", findings, some, model.forecast(some))
+    return _judged(
+        checked_logp,
+        "a network" if model.network else "a ridge model",
+        choices,
+        findings,
+        some,
+        model.forecast(some),
+    )
 
 
 def _judged(
-    logp: Callable[[Steps], np.ndarray], kind: str, findings: list[Finding], steps: Steps, forecast: Forecast
+    logp: Callable[[Steps], np.ndarray],
+    kind: str,
+    choices: int | None,
+    findings: list[Finding],
+    steps: Steps,
+    forecast: Forecast,
 ) -> Propensities:
     errors = miscalibration(steps, forecast)
     if errors:
@@ -93,4 +105,4 @@ def _judged(
             "its propensities."
         )
         findings = [*findings, Finding(reason, Verdict.UNRELIABLE, "weights")]
-    return Propensities(logp, kind, [ESTIMATED, *findings], errors)
+    return Propensities(logp, kind, choices, [ESTIMATED, *findings], errors)

@@ -12,7 +12,6 @@ from ope_jax.core.episodes import PER_STEP
 from ope_jax.core.errors import InputError
 from ope_jax.core.steps import Steps
 from ope_jax.models.features import steps_left
-from ope_jax.models.tabular_behavior import step_weights
 
 
 def last_steps(steps: Steps) -> np.ndarray:
@@ -26,17 +25,16 @@ def episodic_discounts(steps: Steps, gamma: float) -> np.ndarray:
     """
     followed = np.ones(len(steps.rewards))
     followed[last_steps(steps)] = 0
-    if steps.unfinished is not None:
-        kept = np.bincount(steps.step, followed * step_weights(steps))
-        lost = np.bincount(steps.lengths - 1, steps.unfinished * step_weights(steps)[steps.starts])
+    if steps.stopped is not None:
+        kept = np.bincount(steps.step, followed * steps.step_weights)
+        lost = np.bincount(steps.lengths - 1, steps.stopped * steps.step_weights[steps.starts])
         followed *= divide(kept + lost, kept)[steps.step]
     return gamma * followed
 
 
 def relative_weights(steps: Steps) -> np.ndarray:
     """[T] what each step counts for in a loss, with mean 1."""
-    weights = step_weights(steps)
-    return weights / weights.mean()
+    return steps.step_weights / steps.step_weights.mean()
 
 
 def require_continuable(steps: Steps, candidates: Any, gamma: float) -> None:

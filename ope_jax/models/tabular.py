@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from ope_jax.core.errors import InputError
 from ope_jax.core.scoring import check_candidate_shapes, chosen_probs
 from ope_jax.core.steps import Steps
 from ope_jax.core.verdict import Finding, Verdict
-from ope_jax.models.tabular_behavior import CountedBehavior, count_behavior, states_and_actions, step_weights
+from ope_jax.models.tabular_behavior import CountedBehavior, count_behavior, states_and_actions
 from ope_jax.models.tabular_checks import depends_on_past, depends_on_step
 from ope_jax.models.tabular_counts import CUT, ENDED, Moves, Table, has_time_limit, last_moves
 from ope_jax.models.tabular_planning import Planner, Values
@@ -22,7 +23,7 @@ FOLDS = 5
 MIN_UNITS = 10
 BLOCK_CELLS = 2**19  # of one working array; candidates go in blocks of this size
 KEPT_CELLS = 2**25  # of solutions kept between calls of `predict`; the rest are solved again
-UNSEEN_SHARES = ((0.05, Verdict.UNRELIABLE), (0.01, Verdict.CAUTION))
+MOST_UNSEEN = 0.05  # times an episode that a candidate may take an action which the table never saw there
 
 TOO_SMALL = Finding(
     "The log has too few independent episodes to cross-fit, so Q was fitted on the episodes that it scores "
@@ -163,10 +164,11 @@ def fit_tabular(
     after = np.roll(state, -1)
     after[steps.starts + steps.lengths - 1] = last_moves(steps, states, limit, continuing)
     fold = steps.folds(folds, seed)[steps.episode]
-    moves = Moves(state, action, steps.rewards.astype(float), after, step_weights(steps), fold)
+    moves = Moves(state, action, steps.rewards.astype(float), after, steps.step_weights, fold)
 
-    stepwise = depends_on_step(moves, steps.step)
-    markov = not depends_on_past(moves, steps.step, stepwise)
+    tested = steps.where(_independent_episodes(steps))
+    stepwise = depends_on_step(moves.take(tested), steps.step[tested])
+    markov = not depends_on_past(moves.take(tested), steps.step[tested], stepwise)
     layers = map(moves.take, _by_step(steps.step, horizon)) if stepwise and not continuing else [moves]
     sizes = (len(states) + 1, probs.shape[-1], folds)
     start = Table(moves.take(steps.starts), *sizes).visits.mT
@@ -179,6 +181,14 @@ def fit_tabular(
     model.findings += [finding for finding, applies in noticed if applies]
     _solve(model)
     return model
+
+
+def _independent_episodes(steps: Steps) -> np.ndarray:
+    """One from each cluster: the tests would take the likeness of a cluster's episodes for memory."""
+    if steps.clusters is None:
+        return np.arange(len(steps.lengths))
+    order = np.argsort(steps.ids)
+    return order[np.unique(steps.clusters[order], return_index=True)[1]]
 
 
 def _solve(model: TabularModel) -> None:
@@ -201,21 +211,19 @@ def _solve(model: TabularModel) -> None:
             block.values, room = list(planner.backward(block.probs)), room - span * cells
         if model.marginal and model.markov and span * state_cells <= room:
             block.ratios, room = [], room - span * state_cells
-        chances = np.zeros((2, len(probs)))
+        unseen = np.zeros(len(probs))
         for step, (ratio, chance) in enumerate(planner.forward(block.probs)):
-            chances += planner.gamma**step * chance
+            unseen += planner.gamma**step * chance
             if block.ratios is not None:
                 block.ratios.append(ratio)
-        for k, share in enumerate(chances[1] / chances[0]):
-            model.findings += [_unseen(first + k, share, v) for bar, v in UNSEEN_SHARES if share > bar][:1]
-
-
-def _unseen(candidate: int, share: float, verdict: Verdict) -> Finding:
-    reason = (
-        f"About {share:.0%} of this candidate's steps take an action that the table never saw in that state; "
-        "it is valued like the actions that were seen. Log more episodes, or explore more."
-    )
-    return Finding(reason, verdict, "dm", candidate)
+        # With one step nothing follows such an action, and the weights make up for it.
+        about: Literal["marginal", "dm"] = "marginal" if model.markov and planner.horizon > 1 else "dm"
+        for k in np.flatnonzero(unseen > MOST_UNSEEN).tolist():
+            reason = (
+                f"About {unseen[k]:.2g} times an episode it takes an action that the table never saw in that state, "
+                "so the table cannot tell what follows. Log with a policy nearer to it."
+            )
+            model.findings.append(Finding(reason, Verdict.UNRELIABLE, about, first + k))
 
 
 def _endless(candidate: int, horizon: int) -> Finding:

@@ -7,6 +7,7 @@ import numpy as np
 from ope_jax.core.checks import require, require_indices, step_place
 from ope_jax.core.errors import InputError
 from ope_jax.core.steps import Steps
+from ope_jax.models.shrinkage import choose_prior
 from ope_jax.models.tabular_sparse import compact, find
 
 FOLDS = 10
@@ -21,6 +22,7 @@ class CountedBehavior:
     cells: np.ndarray  # [C] sorted: place among the states * FOLDS + fold
     own_counts: np.ndarray  # [C + 1, A]
     seed: int
+    prior: float  # the visits' worth of overall shares that each state is given
 
     def probs(self, steps: Steps) -> np.ndarray:
         """[T, A] the shares of the actions in the other folds, with the step itself counted in.
@@ -31,8 +33,10 @@ class CountedBehavior:
         observed, action = states_and_actions(steps, self.counts.shape[1])
         state = find(self.states, observed)
         cell = find(self.cells, state * FOLDS + steps.folds(FOLDS, self.seed)[steps.episode])
-        counts = np.maximum(self.counts[state] - self.own_counts[cell], 0)
-        counts[np.arange(len(action)), action] += step_weights(steps)
+        counts = np.maximum(self.counts[state] - self.own_counts[cell], 0) + self.prior * _overall(
+            self.counts
+        )
+        counts[np.arange(len(action)), action] += steps.step_weights
         return counts / counts.sum(1, keepdims=True)
 
 
@@ -41,10 +45,19 @@ def count_behavior(steps: Steps, actions: int, seed: int = 0) -> CountedBehavior
     observed, action = states_and_actions(steps, actions)
     states, state = compact(observed)
     cells, cell = compact(state * FOLDS + steps.folds(FOLDS, seed)[steps.episode])
-    own = np.bincount(cell * actions + action, step_weights(steps), (len(cells) + 1) * actions)
+    own = np.bincount(cell * actions + action, steps.step_weights, (len(cells) + 1) * actions)
     own = own.reshape(-1, actions)
     counts = np.add.reduceat(own, np.searchsorted(cells, np.arange(len(states) + 1) * FOLDS))
-    return CountedBehavior(states, counts, cells, own, seed)
+    held, others = own[:-1], np.maximum(counts[cells // FOLDS] - own[:-1], 0)
+    prior = choose_prior(
+        others, others.sum(1, keepdims=True), _overall(counts), held, held.sum(1, keepdims=True)
+    )
+    # With one state the constant is the table itself.
+    return CountedBehavior(states, counts, cells, own, seed, prior * (len(states) > 1))
+
+
+def _overall(counts: np.ndarray) -> np.ndarray:
+    return counts.sum(0) / counts.sum()
 
 
 def states_and_actions(steps: Steps, actions: int) -> tuple[np.ndarray, np.ndarray]:
@@ -59,10 +72,3 @@ def states_and_actions(steps: Steps, actions: int) -> tuple[np.ndarray, np.ndarr
     if observed.dtype.kind == "f":
         require(observed == np.floor(observed), observed, "observations", place, "expected a whole number")
     return observed.astype(np.int64), action.astype(np.int64)
-
-
-def step_weights(steps: Steps) -> np.ndarray:
-    """[T] how many episodes each step's row stands for."""
-    return (
-        np.ones(len(steps.rewards)) if steps.weights is None else steps.weights[steps.episode].astype(float)
-    )

@@ -7,6 +7,7 @@ import numpy as np
 
 from ope_jax.core.arrays import divide
 from ope_jax.core.steps import Steps
+from ope_jax.models.shrinkage import choose_prior, shrunk
 from ope_jax.models.tabular_sparse import Links, compact, find
 
 ENDED, CUT, UNCLEAR = -1, -2, -3  # in place of a next state: none; one that was not logged; either
@@ -46,8 +47,6 @@ def last_moves(steps: Steps, states: np.ndarray, limit: int | None, continuing: 
         ended = steps.terminated != 0
         # Some logs flag the time limit itself as a terminal state.
         unclear = at_limit & (not continuing and ended[at_limit].all())
-        if not continuing:  # an episode truncated early is over too, as the estimators see it
-            ended = ended | (~at_limit & ~np.asarray(steps.unfinished))
     final = steps.final_observations
     after = CUT if final is None else find(states, final)
     return np.where(unclear, UNCLEAR, np.where(ended, ENDED, after))
@@ -74,22 +73,33 @@ class Table:
         self.state, self.action = np.divmod(self.pairs, actions)
         size = len(self.pairs)
 
-        def total(index: np.ndarray, length: int, values: np.ndarray) -> np.ndarray:
-            own = np.bincount(moves.fold * length + index, moves.weight * values, folds * length)
-            # Adding up the other folds, unlike subtracting from the whole, leaves exact zeros.
-            return (1 - np.eye(folds) if folds > 1 else np.eye(1)) @ own.reshape(folds, length)
+        def own(index: np.ndarray, length: int, values: np.ndarray) -> np.ndarray:
+            return np.bincount(moves.fold * length + index, moves.weight * values, folds * length).reshape(
+                folds, -1
+            )
 
-        count = total(pair, size, np.ones(1))
+        # Adding up the other folds, unlike subtracting from the whole, leaves exact zeros.
+        others = 1 - np.eye(folds) if folds > 1 else np.eye(1)
+
+        def total(index: np.ndarray, length: int, values: np.ndarray) -> np.ndarray:
+            return others @ own(index, length, values)
+
+        held = own(pair, size, moves.reward), own(pair, size, np.ones(1))
+        earned, count = others @ held[0], others @ held[1]
         visits = total(moves.state, states, np.ones(1))
         self.seen, self.visited = count > 0, visits[..., None] > 0
         self.visits = divide(visits, visits.sum(1, keepdims=True))[:, None]
         self.behavior = divide(count, visits[:, self.state])[..., None]
-        self.reward = divide(total(pair, size, moves.reward), count)[..., None]
         self.by_state = Links(self.state, np.arange(size), np.ones((folds, size)), (states, size))
 
         # A cut step tells that the episode went on, though not where to.
         ends = divide(total(pair, size, moves.after == ENDED), total(pair, size, moves.after != UNCLEAR))
         self.survival = 1 - ends[..., None]
+        # The constant model tells only the steps that end an episode from the others.
+        kind, ones = (moves.after == ENDED).astype(int), np.ones(1)
+        going, ending = divide(total(kind, 2, moves.reward), total(kind, 2, ones)).T[..., None]
+        mean = going + (ending - going) * divide(total(pair, size, kind), count)
+        self.reward = shrunk(earned, count, mean, choose_prior(earned, count, mean, *held))[..., None]
         known = moves.after >= 0
         keys = pair * states + np.where(known, moves.after, states - 1)
         edges, edge = compact(np.concatenate([keys, np.arange(1, size + 1) * states - 1]))

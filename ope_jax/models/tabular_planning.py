@@ -65,7 +65,7 @@ class Planner:
         return (table.with_fallbacks(q, v), v), exists
 
     def forward(self, probs: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each step's log state ratio [F, S, K], and [2, K] the chances of any move and an unseen one."""
+        """Each step's log state ratio [F, S, K], and [K] the chance of an action not seen in its state."""
         # A last candidate with no weight anywhere has all of it moved to the logged actions: the logger.
         probs = np.concatenate([probs, np.zeros_like(probs[..., :1])], -1)
         occupancy = np.repeat(self.start, probs.shape[-1], -1)
@@ -74,7 +74,7 @@ class Planner:
             # The counts may all but rule out a state that a held-out episode then visits.
             ratio = np.minimum(divide(own, logged), np.maximum(own / self.resolution, 1))
             ratio = np.where(logged > 0, log(ratio), 0)
-            yield ratio, np.stack([own.sum((0, 1)), (own * choices.unseen[..., :-1]).sum((0, 1))])
+            yield ratio, (own * choices.unseen[..., :-1]).sum(1).mean(0)
             occupancy = table.advance(occupancy, choices)
 
     def _choices(self, probs: np.ndarray, steps: Iterable[int]) -> Iterator[tuple[Table, Choices]]:

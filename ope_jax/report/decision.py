@@ -1,32 +1,46 @@
-"""Which candidates the log supports, as data and as a few sentences."""
+"""What the log shows and what is the best guess, as data and as a few sentences."""
 
 from typing import Any
 
 import numpy as np
 
-from ope_jax.core.verdict import Verdict
+from ope_jax.core.verdict import ASSUMPTIONS, Verdict
 from ope_jax.inference.selection import Selection
 
 LISTED = 5
 
 
 def selection_summary(selection: Selection) -> dict[str, Any]:
-    names = selection.evidence.names
-    best = None
+    names, best = selection.evidence.names, None
     if len(selection.usable):
         k = selection.usable[selection.values[selection.usable].argmax()]
         lower, upper = selection.simultaneous[:, k]
         best = {"name": names[k], "value": selection.corrected_best, "lower": lower, "upper": upper}
-    summary = {
-        "contenders": [names[k] for k in selection.contenders],
-        "better_than_logged": [names[k] for k in selection.better_than_logged],
-        "unjudged": [names[k] for k in np.setdiff1d(np.arange(len(names)), selection.usable)],
-        "recommended": next(
-            (names[k] for k in selection.better_than_logged if k in selection.contenders), None
-        ),
-        "best": best,
+    lists = {
+        "contenders": selection.contenders,
+        "better_than_logged": selection.better_than_logged,
+        "unjudged": np.flatnonzero(~selection.judged),
+        "ranking": selection.ranking,
+        "shortlist": selection.shortlist,
     }
-    return {**summary, "decision": " ".join(_sentences(selection, summary))}
+    return {
+        **{key: [names[k] for k in rows] for key, rows in lists.items()},
+        "recommended": None if selection.recommended is None else names[selection.recommended],
+        "best": best,
+        "decision": " ".join([*_shown(selection), *_withheld(selection)]),
+        "guess": _guess(selection),
+    }
+
+
+def heading(summary: dict[str, Any], name: str | None = None) -> str:
+    """The decision in a few words. `name` stands in for the recommended candidate's own."""
+    chosen = next(
+        (c for c in summary["candidates"] if c["name"] == summary["selection"]["recommended"]), None
+    )
+    if chosen is None:
+        return "No candidate is recommended"
+    caution = " with caution" * (chosen["verdict"] == str(Verdict.CAUTION))
+    return f"Recommended{caution}: {chosen['name'] if name is None else name}"
 
 
 def listing(names: list[str]) -> str:
@@ -34,38 +48,76 @@ def listing(names: list[str]) -> str:
     return shown if len(names) <= LISTED else f"{shown} and {len(names) - LISTED} more"
 
 
-def _sentences(selection: Selection, summary: dict[str, Any]) -> list[str]:
-    evidence, count = selection.evidence, len(selection.evidence.names)
-    better, contenders, unjudged = (summary[key] for key in ("better_than_logged", "contenders", "unjudged"))
-    if not contenders:
-        which = "the" if count == 1 else "any"
-        if (evidence.headline(evidence.estimates.verdict) <= Verdict.CAUTION).any():
-            return ["The log cannot tell: what estimates it gives rest on a model, so they are not compared."]
-        return [f"The log cannot tell: it gives no usable estimate for {which} candidate."]
-    if better:
-        said = [f"Shown better than the logging policy: {listing(better)}."]
-        verdicts = evidence.headline(evidence.estimates.verdict)[selection.better_than_logged]
-        cautious = [
-            name for name, verdict in zip(better, verdicts, strict=True) if verdict == Verdict.CAUTION
-        ]
-        if cautious:
-            said.append(
-                f"That holds only with caution{'' if cautious == better else f' for {listing(cautious)}'}."
-            )
-    elif evidence.continuing:
+def _named(selection: Selection, rows: np.ndarray) -> str:
+    return listing([selection.evidence.names[k] for k in rows])
+
+
+def _shown(selection: Selection) -> list[str]:
+    count, judged = len(selection.judged), len(selection.usable)
+    better, contenders, which = (
+        selection.better_than_logged,
+        selection.contenders,
+        "the" if count == 1 else "any",
+    )
+    if not judged:
+        usable = (selection.verdicts <= Verdict.CAUTION).any()
+        why = (
+            "its usable estimates rest on what it cannot check"
+            if usable
+            else f"it gives no usable estimate for {which} candidate"
+        )
+        return [f"The log cannot tell: {why}."]
+    if len(better):
+        said = [f"Shown better than the logging policy: {_named(selection, better)}."]
+        cautious = better[selection.verdicts[better] == Verdict.CAUTION]
+        if len(cautious):
+            some = f" for {_named(selection, cautious)}" * (len(cautious) < len(better))
+            said.append(f"That holds only with caution{some}.")
+    elif selection.evidence.continuing:
         said = ["To compare continuing values with the logging policy, add it as a candidate."]
-    elif (selection.joint_gains.upper[selection.usable] < 0).all():
-        said = [
-            f"Shown worse than the logging policy: {listing([evidence.names[k] for k in selection.usable])}."
-        ]
+    elif len(selection.worse_than_logged) == judged:
+        said = [f"Shown worse than the logging policy: {_named(selection, selection.usable)}."]
     else:
-        said = [
-            f"The log cannot tell that {'the' if count == 1 else 'any'} candidate beats the logging policy."
-        ]
-    if len(contenders) > 1:
-        said.append(f"The best could be any of {listing(contenders)}.")
-    elif len(selection.usable) > 1:
-        said.append(f"The best{' of those judged' if unjudged else ''} is {contenders[0]}.")
-    if unjudged:
-        said.append(f"The log cannot judge {len(unjudged)} of the {count} candidates.")
+        said = [f"The log cannot tell that {which} candidate beats the logging policy."]
+    best = "The best" + " of those judged" * (judged < count)
+    if judged > 1:
+        said.append(
+            f"{best} {'could be any of' if len(contenders) > 1 else 'is'} {_named(selection, contenders)}."
+        )
+    if used := _meanings([each for k in selection.usable for each in selection.rests_on[k]]):
+        said.append(f"This assumes that {used}.")
+    return said + [f"The log cannot judge {count - judged} of the {count} candidates."] * (judged < count)
+
+
+def _withheld(selection: Selection) -> list[str]:
+    """How to have the candidates judged that only an assumption holds back."""
+    assumed = set(selection.evidence.assumed)
+    held = [
+        k
+        for k in np.flatnonzero(~selection.judged & (selection.verdicts <= Verdict.CAUTION))
+        if set(selection.rests_on[k]) <= set(ASSUMPTIONS)
+    ]
+    if not held:
+        return []
+    needed = {each for k in held for each in selection.rests_on[k]}
+    names = [each for each in ASSUMPTIONS if each in needed | assumed]
+    return [
+        f"If {_meanings(list(needed - assumed))}, pass assume={names} (--assume {','.join(names)}) to have "
+        f"{_named(selection, np.array(held))} judged."
+    ]
+
+
+def _meanings(assumptions: list[str]) -> str:
+    return " and ".join(meaning for name, meaning in ASSUMPTIONS.items() if name in assumptions)
+
+
+def _guess(selection: Selection) -> str:
+    rows = selection.shortlist
+    if not len(rows) or len(selection.judged) < 2:
+        return ""
+    said = f"Best guess, most promising first: {_named(selection, rows)}."
+    if rests_on := sorted({each for k in rows for each in selection.rests_on[k]}):
+        said += f" It rests on {', '.join(rests_on)}."
+    if len(doubtful := rows[selection.verdicts[rows] > Verdict.CAUTION]):
+        said += f" No interval holds for {_named(selection, doubtful)}."
     return said

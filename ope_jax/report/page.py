@@ -13,9 +13,11 @@ from matplotlib import style
 from ope_jax.core.verdict import Verdict
 from ope_jax.inference.evidence import Evidence
 from ope_jax.report import plots
+from ope_jax.report.decision import heading
 from ope_jax.report.labels import shortened
 from ope_jax.report.markup import badge, estimate, tag
 from ope_jax.report.tables import candidate_tables
+from ope_jax.report.text import provenance
 
 TITLE = "Off-policy evaluation"
 LONGEST_NAME = 100
@@ -77,10 +79,9 @@ def framed(page: str) -> str:
 def _decision(summary: dict[str, Any]) -> Element:
     selection, logged, candidates = summary["selection"], summary["logged"], summary["candidates"]
     named = {c["name"]: c for c in candidates}
-    chosen, best = named.get(selection["recommended"]), selection["best"]
-    decision = selection["decision"]
+    chosen, sentences = named.get(selection["recommended"]), [selection["decision"], selection["guess"]]
     for name in sorted(named, key=len, reverse=True):  # the table has them in full
-        decision = decision.replace(name, shortened(name, LONGEST_NAME))
+        sentences = [each.replace(name, shortened(name, LONGEST_NAME)) for each in sentences]
     tiles = []
     if chosen:
         tiles += [
@@ -89,31 +90,30 @@ def _decision(summary: dict[str, Any]) -> Element:
         ]
     if logged:
         tiles.append(_tile(logged, logged, "The logging policy's value"))
-    if best and len(candidates) - len(selection["unjudged"]) > 1:
-        tiles.append(_tile(best, named[best["name"]], "The highest, net of luck", best["name"]))
     counts = Counter(c["verdict"] for c in candidates)
     tally = [tag("span", f"{counts[v]:,} ", badge(v)) for v in map(str, Verdict) if counts[v]]
     size = [(len(candidates), "candidate"), (summary["episodes"], "episode"), (summary["steps"], "step")]
     return tag(
-        "header" + ".found" * bool(chosen),
+        "header" + (f".found-{chosen['verdict']}" if chosen else ""),
         tag("p.hint", " · ".join([TITLE, *(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in size)])),
-        tag("h1", "Recommended: ", tag("bdi", shortened(chosen["name"], LONGEST_NAME)))
-        if chosen
-        else tag("h1", "No candidate is recommended"),
-        tag("p.decision", decision),
+        tag(
+            "h1",
+            heading(summary, ""),
+            tag("bdi", shortened(chosen["name"], LONGEST_NAME)) if chosen else None,
+        ),
+        *(tag("p.decision", each) for each in sentences if each),
         tag("div.tiles", *tiles) if tiles else None,
         tag("p.tally", *tally),
         tag(
             "p.hint",
             f"A value is the {summary['quantity']}. Brackets hold {100 * summary['confidence']:g}% intervals.",
         ),
+        tag("p.hint", provenance(summary)),
     )
 
 
-def _tile(
-    entry: dict[str, Any], judged: dict[str, Any], label: str, name: str = "", signed: bool = False
-) -> Element:
-    footer = tag("p.hint", badge(judged["verdict"]), " ", tag("bdi", name))
+def _tile(entry: dict[str, Any], judged: dict[str, Any], label: str, signed: bool = False) -> Element:
+    footer = tag("p.hint", badge(judged["verdict"]))
     return tag("div", tag("p.hint", label), tag("p", *estimate(entry, signed)), footer)
 
 
@@ -125,11 +125,11 @@ def _key(summary: dict[str, Any]) -> str:
 
 
 def _plot(name: str, evidence: Evidence, summary: dict[str, Any]) -> Element:
-    heading, hint = SECTIONS[name]
+    title, hint = SECTIONS[name]
     shown = plots.KINDS[name].usual
     if shown and len(evidence.names) > shown:
         hint += f" Shown for the table's first {shown}."
-    return tag("section", tag("h2", heading), tag("p.hint", hint), _image(name, heading, evidence, summary))
+    return tag("section", tag("h2", title), tag("p.hint", hint), _image(name, title, evidence, summary))
 
 
 def _image(name: str, description: str, evidence: Evidence, summary: dict[str, Any]) -> Element:

@@ -50,6 +50,7 @@ class Report:
                 "estimator": name,
                 **{key: e[key] for key in keys},
                 "ess": c["ess"],
+                "rests_on": ", ".join(e["rests_on"]),
                 "reasons": " ".join(e["reasons"]),
             }
             for c in self._summary["candidates"]

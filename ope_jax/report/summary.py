@@ -1,13 +1,14 @@
 """A report as plain data. Every other form of it is drawn from this one."""
 
 import math
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 
 from ope_jax.core.verdict import Verdict
 from ope_jax.estimators.probes import EXCESS_RATIO, LOGGED, MODEL_GAP
-from ope_jax.inference import verdicts
+from ope_jax.inference import rules
 from ope_jax.inference.diagnostics import QUANTILES
 from ope_jax.inference.evidence import Evidence
 from ope_jax.inference.intervals import interval, normal_quantile
@@ -24,6 +25,11 @@ def summarise(selection: Selection, brief: bool = False) -> dict[str, Any]:
     gains = selection.gains(normal_quantile(evidence.confidence))
     return {
         "quantity": f"expected return of an episode, {horizon}, discounted by {evidence.gamma:g}",
+        "version": version("ope-jax"),
+        "log": evidence.origin.log,
+        "reward": evidence.origin.reward,
+        "features": list(evidence.origin.features),
+        "assumed": list(evidence.assumed),
         "gamma": evidence.gamma,
         "confidence": evidence.confidence,
         "episodes": evidence.episodes,
@@ -50,16 +56,16 @@ def plain(data: Any) -> Any:
 
 
 def _logged(evidence: Evidence) -> dict[str, Any]:
-    value, stderr, df, skew = (x[0] for x in evidence.probes[LOGGED.name])
-    stderr = stderr if evidence.units > 1 else np.inf
-    lower, upper = interval(value, stderr, df, skew, normal_quantile(evidence.confidence))
-    verdict = verdicts.spread_verdict(df, verdicts.is_flat(value, stderr, evidence.units), evidence.units)
+    found, bounded = evidence.measured[LOGGED.name].take(0), evidence.units > 1
+    lower, upper = interval(found, normal_quantile(evidence.confidence)) if bounded else (None, None)
+    facts = rules.Facts(*(x[0] for x in evidence.facts[LOGGED.name]))
+    limits = [f.verdict for f in evidence.findings if f.about == "returns"]
     return {
-        "value": value,
-        "stderr": stderr,
+        "value": found.value,
+        "stderr": found.stderr if bounded else None,
         "lower": lower,
         "upper": upper,
-        "verdict": str(Verdict(int(verdict))),
+        "verdict": str(Verdict(max([int(rules.grade(facts)), *limits]))),
     }
 
 
@@ -69,13 +75,13 @@ def _candidate(selection: Selection, k: int, gains: Difference, brief: bool) -> 
     estimates = {
         name: _estimate(evidence, k, name) for name in ([headline] if brief else evidence.estimates.value)
     }
-    compared = k in selection.usable and not evidence.continuing
+    compared = selection.judged[k] and not evidence.continuing
     entry = {
         "name": evidence.names[k],
         "estimator": headline,
         **{
             key: estimates[headline][key]
-            for key in ("value", "stderr", "lower", "upper", "verdict", "reasons")
+            for key in ("value", "stderr", "lower", "upper", "verdict", "reasons", "rests_on")
         },
         "ess": evidence.estimates.ess[k],
         "more_episodes": more_episodes(evidence, k),
@@ -102,7 +108,9 @@ def _estimate(evidence: Evidence, k: int, name: str) -> dict[str, Any]:
         key: getattr(estimates, key)[name][k] if numbered else None
         for key in ("value", "stderr", "lower", "upper", "df")
     }
-    entry.update(verdict=str(verdict), reasons=reasons(evidence, k, name))
+    entry.update(
+        verdict=str(verdict), reasons=reasons(evidence, k, name), rests_on=evidence.rests_on(k, name)
+    )
     if name in evidence.shares:
         entry["used"] = {rung: shares[k] for rung, shares in evidence.shares[name].items() if shares[k] > 0}
     if name in evidence.bootstrap and numbered:
@@ -121,8 +129,8 @@ def _diagnostics(evidence: Evidence, k: int) -> dict[str, Any]:
         found["weight_quantiles"] = dict(zip(map(str, QUANTILES), found["weight_quantiles"], strict=True))
         found["mean_weight"] = evidence.estimates.mean_weight[k]
     for probe in (EXCESS_RATIO, MODEL_GAP):
-        if probe.name in evidence.probes and not np.isnan(evidence.estimates.ess[k]):
-            measured = evidence.probes[probe.name]
+        if probe.name in evidence.measured and not np.isnan(evidence.estimates.ess[k]):
+            measured = evidence.measured[probe.name]
             found[probe.name] = {"value": measured.value[k], "stderr": measured.stderr[k]}
     return found
 

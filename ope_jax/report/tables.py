@@ -1,11 +1,12 @@
 """The page's table of candidates. A row opens to show every estimator and the diagnostics."""
 
+from collections.abc import Callable
 from typing import Any
 from xml.etree.ElementTree import Element
 
 from ope_jax.report.markup import Child, badge, estimate, tag
 from ope_jax.report.ranking import ranked
-from ope_jax.report.text import ends, estimator_label
+from ope_jax.report.text import ends, estimator_label, outward
 
 VISIBLE = 30  # rows before the fold
 DETAILED = 50  # rows that open; the rest have their headline and reasons
@@ -19,6 +20,8 @@ def candidate_tables(summary: dict[str, Any]) -> list[Element]:
     marks = {
         "recommended": {selection["recommended"]},
         "beats the log": set(selection["better_than_logged"]),
+        "shortlist": set(selection["shortlist"] if len(candidates) > 1 else ())
+        - set(selection["contenders"]),
         "could be best": set(selection["contenders"] if len(candidates) > 1 else ()),
     }
     titles = [
@@ -81,9 +84,9 @@ def _candidate(c: Entry, marks: list[str], compared: bool, detailed: bool) -> El
         tag("td", badge(c["verdict"])),
         tag("td.n", *estimate(c)),
         *([tag("td.n", *estimate(c["gain"], signed=True))] if compared else []),
-        *([tag("td.n", _ends(c["guaranteed"]))] if "guaranteed" in c else []),
+        *([tag("td.n", _ends(c["guaranteed"], outward))] if "guaranteed" in c else []),
         tag("td.n", "-" if c["ess"] is None else f"{c['ess']:,.{int(c['ess'] < 10)}f}"),
-        tag("td", estimator_label(c)),
+        tag("td", estimator_label(c), *(tag("span.mark", each) for each in c["rests_on"])),
     ]
     more = [f"It would take at least {c['more_episodes']:,} more episodes."] if c["more_episodes"] else []
     why, across = " ".join([*c["reasons"], *more]), str(len(cells))
@@ -130,8 +133,8 @@ def _diagnostics(c: Entry) -> Element:
 
     facts = {
         "Interval for all candidates at once": _ends(c["simultaneous"]),
-        "Empirical Bernstein bounds": _ends(guaranteed.get("bernstein")),
-        "Hoeffding bounds": _ends(guaranteed.get("hoeffding")),
+        "Empirical Bernstein bounds": _ends(guaranteed.get("bernstein"), outward),
+        "Hoeffding bounds": _ends(guaranteed.get("hoeffding"), outward),
         "Mean weight": figure("mean_weight", ".3g"),
         "Largest weight": figure("max_weight", ".3g"),
         "Its share of all weight": figure("max_weight_share", ".2%"),
@@ -145,5 +148,5 @@ def _diagnostics(c: Entry) -> Element:
     return tag("dl", *shown)
 
 
-def _ends(entry: Entry | None) -> str:
-    return "-" if not entry or (entry["lower"] is None and entry["upper"] is None) else ends(entry)
+def _ends(entry: Entry | None, form: Callable[[Entry], str] = ends) -> str:
+    return "-" if not entry or (entry["lower"] is None and entry["upper"] is None) else form(entry)

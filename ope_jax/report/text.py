@@ -4,11 +4,14 @@ import math
 import re
 import textwrap
 from collections.abc import Sequence
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Any
 
-from ope_jax.report.decision import listing
+from ope_jax.report.decision import heading, listing
 
 WIDTH = 110
+HELD_OUT = "Candidates must not have been trained or tuned on this log, or they look better than they are."
+FEATURES = 12  # named in words
 EXPLAINED = 6  # distinct reasons printed; `to_dict` has every one
 
 
@@ -24,6 +27,35 @@ def ends(entry: dict[str, Any]) -> str:
     return f"[{'-' if entry['lower'] is None else ''}{lower}, {upper}]"
 
 
+def outward(entry: dict[str, Any]) -> str:
+    """Guaranteed ends, each to three figures of its own or more, and rounded so that they still hold."""
+    lower, upper = (
+        sign * math.inf if entry[key] is None else entry[key] for sign, key in ((-1, "lower"), (1, "upper"))
+    )
+
+    def rounded(x: float, way: str) -> str:
+        ratio = abs(x) / (upper - lower) if upper > lower and math.isfinite(x) else 0
+        figures = 3 + math.ceil(math.log10(max(ratio, 1)))
+        return f"{float(Context(figures, way).create_decimal(repr(x))):z.15g}"
+
+    return f"[{rounded(lower, ROUND_FLOOR)}, {rounded(upper, ROUND_CEILING)}]"
+
+
+def provenance(summary: dict[str, Any]) -> str:
+    """What the report was made from, and by."""
+    named = {
+        "Log": summary["log"],
+        "Reward": summary["reward"],
+        "Features": ", ".join(summary["features"][:FEATURES]),
+    }
+    if (more := len(summary["features"]) - FEATURES) > 0:
+        named["Features"] += f" and {more:,} more"
+    if summary["reward"] and not summary["features"]:
+        named["Features"] = "none"
+    parts = [f"{title}: {text}." for title, text in named.items() if text]
+    return " ".join([*parts, f"By ope-jax {summary['version']}.", HELD_OUT])
+
+
 def _number(x: float, entry: dict[str, Any]) -> str:
     lower, upper = entry["lower"], entry["upper"]
     if lower is None or upper is None or not 1e-7 * max(abs(x), 1) < upper - lower < 1e7 or abs(x) > 1e9:
@@ -33,12 +65,15 @@ def _number(x: float, entry: dict[str, Any]) -> str:
 
 def render(summary: dict[str, Any], truth: Sequence[float] | None = None) -> str:
     selection = summary["selection"]
-    heading = f"{summary['episodes']:,} episodes, {summary['steps']:,} steps. Value: {summary['quantity']}."
+    size = f"{summary['episodes']:,} episodes, {summary['steps']:,} steps. Value: {summary['quantity']}."
     sections = [
-        [*_wrapped(selection["decision"]), *_wrapped(_best(summary))],
-        [*_wrapped(heading), *_table(summary, truth)],
+        [heading(summary), *_wrapped(selection["decision"])],
+        _wrapped(selection["guess"]),
+        [*_wrapped(size), *_table(summary, truth)],
+        _wrapped(_alone(summary)),
         _explanations(summary["candidates"]),
         [line for note in summary["notes"] for line in _wrapped(f"Note: {note}", "  ")],
+        _wrapped(provenance(summary)),
     ]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
 
@@ -52,11 +87,15 @@ def _wrapped(text: str, indent: str = "") -> list[str]:
     return textwrap.wrap(text, WIDTH, subsequent_indent=indent, break_on_hyphens=False)
 
 
-def _best(summary: dict[str, Any]) -> str:
-    best = summary["selection"]["best"]
-    if best is None or len(summary["candidates"]) - len(summary["selection"]["unjudged"]) < 2:
+def _alone(summary: dict[str, Any]) -> str:
+    """Why a gain may look shown, and not be."""
+    better = summary["selection"]["better_than_logged"]
+    if not any((c["gain"]["lower"] or 0) > 0 and c["name"] not in better for c in summary["candidates"]):
         return ""
-    return f"The highest, {best['name']}, is worth {' '.join(numbers(best))} after allowing for the luck of the pick."
+    return (
+        "A gain's interval is for that candidate alone. To be shown better, it must also allow for the number of "
+        "candidates, and rest on at least 4 episodes."
+    )
 
 
 def _table(summary: dict[str, Any], truth: Sequence[float] | None) -> list[str]:
@@ -73,19 +112,27 @@ def _table(summary: dict[str, Any], truth: Sequence[float] | None) -> list[str]:
         "true value": []
         if truth is None
         else [_number(float(x), c) for x, c in zip(truth, candidates, strict=True)],
-        "guaranteed": [ends(c["guaranteed"]) for c in candidates if "guaranteed" in c],
+        "gain over the log": [_gain(c["gain"]) for c in candidates]
+        * any(c["gain"]["value"] is not None for c in candidates),
+        "guaranteed": [outward(c["guaranteed"]) for c in candidates if "guaranteed" in c],
         "verdict": [entry["verdict"] for entry in entries],
         "ESS": ["-" if c["ess"] is None else f"{c['ess']:,.{int(c['ess'] < 10)}f}" for c in candidates],
         "by": [estimator_label(c) for c in candidates],
+        "rests on": [", ".join(c["rests_on"]) for c in candidates] * any(c["rests_on"] for c in candidates),
     }
     aligned = []
     for title, cells in columns.items():
         if cells:
             cells = [title, *cells, *[""] * (len(entries) - len(cells))]
-            pad = str.ljust if title in ("candidate", "verdict", "by") else str.rjust
+            pad = str.ljust if title in ("candidate", "verdict", "by", "rests on") else str.rjust
             width = max(map(len, cells))
             aligned.append([pad(cell, width) for cell in cells])
     return ["", *("  ".join(row).rstrip() for row in zip(*aligned, strict=True))]
+
+
+def _gain(entry: dict[str, Any]) -> str:
+    value, interval = numbers(entry)
+    return "-" if entry["value"] is None else f"{'+' * (entry['value'] > 0)}{value} {interval}"
 
 
 def estimator_label(candidate: dict[str, Any]) -> str:

@@ -230,7 +230,7 @@ def test_auto_is_not_reliable_on_poor_ratios():
     episodes, scores, _ = coins(LONG, corridor(5, 50), 0.5, 0.8).draw(0)
     poor = replace(scores, log_marginal=scores.logp - episodes.behavior_logp)  # every state ratio is 1
     verdicts = [in_numpy(episodes, each, 1.0, ["auto"]).verdict["auto"][0] for each in (scores, poor)]
-    assert verdicts == [ope.Verdict.RELIABLE, ope.Verdict.CAUTION]
+    assert verdicts == [ope.Verdict.RELIABLE, ope.Verdict.UNRELIABLE]
 
 
 @pytest.mark.parametrize("unfinished", [False, True])
@@ -249,7 +249,9 @@ def test_batches_give_what_the_whole_log_gives(unfinished):
 def test_evaluate_leads_with_auto_and_says_what_it_used():
     setting = coins(LONG, catalog.model_win(60), 0.73, 0.27)
     episodes = setting.world.sample(setting.behavior, 400, 0)
-    (found,) = ope.evaluate(episodes, ope.Tabular(setting.candidate[None]), gamma=1).to_dict()["candidates"]
+    (found,) = ope.evaluate(
+        episodes, ope.Tabular(setting.candidate[None]), gamma=1, assume=["complete_state"]
+    ).to_dict()["candidates"]
     assert (found["estimator"], found["verdict"]) == ("auto", "reliable")
     assert found["estimates"]["auto"]["used"] == {"mdr": 1}
     assert found["lower"] < setting.truth()[0] < found["upper"]

@@ -137,7 +137,9 @@ def test_no_overlap_gets_no_number_and_no_rank():
     found = json.loads(report.to_json())
     assert (found["candidates"][0]["verdict"], found["candidates"][0]["value"]) == ("no_overlap", None)
     assert found["selection"]["contenders"] == ["coin"]
-    assert any(line.split()[:4] == ["fixed", "-", "-", "no_overlap"] for line in str(report).splitlines())
+    assert any(
+        line.split()[:5] == ["fixed", "-", "-", "-", "no_overlap"] for line in str(report).splitlines()
+    )
 
 
 def test_an_estimate_outside_the_logged_returns_is_explained():
@@ -157,4 +159,4 @@ def test_a_model_alone_gives_the_direct_method(run):
     episodes, scores = from_ratios([[1]] * 30, [[r] for r in range(30)], *[[[v] for v in range(30)]] * 2)
     result = run(ope.Episodes(episodes.rewards, episodes.lengths), scores)
     assert list(result.value) == ["dm"] and result.value["dm"][0] == pytest.approx(14.5)
-    assert result.verdict["dm"][0] == ope.Verdict.CAUTION
+    assert result.verdict["dm"][0] == ope.Verdict.UNRELIABLE  # nothing bounds its bias

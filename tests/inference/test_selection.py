@@ -43,7 +43,9 @@ def test_pairing_finds_a_gain_that_separate_intervals_miss():
     assert found["candidates"][0]["lower"] < found["logged"]["value"]
     assert found["selection"]["better_than_logged"] == found["selection"]["contenders"] == ["up"]
     assert found["selection"]["recommended"] == "up"
-    assert str(report).startswith("Shown better than the logging policy: up. The best is up.")
+    assert str(report).startswith(
+        "Recommended: up\nShown better than the logging policy: up. The best is up."
+    )
     difference = report.compare("down", "up")
     assert difference["lower"] < -0.04 < difference["upper"] < 0 and difference["better"] == "up"
 
@@ -66,7 +68,10 @@ def test_an_unreliable_candidate_is_never_recommended():
 
 def test_no_usable_candidate_is_an_answer():
     report = ope.evaluate(*log_of(0, [0, 0.1], count=3), gamma=1)
-    assert str(report).startswith("The log cannot tell") and report.to_dict()["selection"]["best"] is None
+    assert (
+        str(report).startswith("No candidate is recommended\nThe log cannot tell")
+        and report.to_dict()["selection"]["best"] is None
+    )
     assert report.compare("candidate 0", "candidate 1")["value"] is None
     with pytest.raises(ope.InputError, match="did you mean 'candidate 1'"):
         report.compare("candidate 0", "candidat1")

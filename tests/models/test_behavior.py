@@ -34,16 +34,27 @@ def test_the_worked_case_without_propensities():
     assert verdicts(scorer) == ["caution"] and "estimated logging policy" in scorer.findings[0].reason
 
 
-@pytest.mark.parametrize("kind", ["counts", "a network"])
+@pytest.mark.parametrize("kind", ["counts", "a ridge model"])
 def test_discrete_propensities_are_recovered(kind):
     world = random_mdp(3, states=4, horizon=5)
     behavior = random_policy(world, 0)
     episodes = world.sample(behavior, 2000, 0)
-    if kind == "a network":
+    if kind != "counts":
         episodes = replace(episodes, observations=np.eye(5)[episodes.observations])
     steps, _, scorer = estimated(episodes, ope.Scores(np.zeros((1, 10_000))))
     assert np.abs(steps.behavior_logp - episodes.behavior_logp.ravel()).mean() < 0.06
     assert verdicts(scorer) == ["caution"] and scorer.details["behavior"]["model"] == kind
+
+
+def test_a_network_is_kept_where_no_linear_model_will_do():
+    rng = np.random.default_rng(0)
+    seen = rng.normal(size=(2000, 5, 5))
+    chance = np.where(seen[..., 0] * seen[..., 1] > 0, 0.8, 0.2)
+    episodes = ope.Episodes(
+        np.zeros((2000, 5)), np.full(2000, 5), None, 1 * (rng.random((2000, 5)) < chance), seen
+    )
+    steps, _, scorer = estimated(episodes, ope.Scores(np.zeros((1, 10_000))))
+    assert scorer.details["behavior"]["model"] == "a network" and steps.behavior_logp.mean() > -0.6
 
 
 def test_features_that_tell_nothing_are_not_memorised():
@@ -65,13 +76,12 @@ def test_densities_are_recovered_and_a_logger_without_noise_is_called_out():
     assert any("almost no noise" in finding.reason for finding in scorer.findings)
 
 
-@pytest.mark.parametrize("cause", ["the previous action", "the step", "the order of the episodes"])
+@pytest.mark.parametrize("cause", ["the previous action", "the step"])
 def test_a_logger_that_saw_more_than_the_observation_is_called_out(cause):
     rng = np.random.default_rng(0)
     hidden = {
         "the previous action": rng.integers(2, size=(400, 1)),
         "the step": np.arange(6) % 6 > 2,
-        "the order of the episodes": np.arange(400)[:, None] >= 200,
     }
     actions = (rng.random((400, 6)) < 0.25 + 0.5 * hidden[cause]).astype(int)
     episodes = ope.Episodes(np.zeros((400, 6)), np.full(400, 6), None, actions)

@@ -121,6 +121,7 @@ def test_a_fit_repeats_exactly_and_a_warm_start_is_shorter_and_compiles_nothing(
 
 def test_an_episode_is_scored_by_a_model_that_never_saw_it():
     episodes = coin_log([0], [[0, 0]])
+    episodes = replace(episodes, clusters=np.arange(len(episodes.lengths)))  # which fix the folds
     fold = pack(episodes).folds(2, 0)
     episodes = replace(episodes, rewards=fold[:, None].astype(float))
     v = ope.fit_q(episodes, TWO, gamma=1).score(episodes, TWO).v
@@ -138,7 +139,8 @@ def test_a_given_model_must_match_the_question():
     episodes = coin_log([0], [[0, 1]])
     steps, options = pack(episodes), ModelOptions(1, q=ope.fit_q(episodes, TWO, gamma=1), marginal=False)
     assert not fit_scorer(steps, TWO, options).findings
-    assert "other candidates" in fit_scorer(steps, policies([0, 1], [1, 0]), options).findings[0].reason
+    with pytest.raises(ope.InputError, match="other candidates"):
+        fit_scorer(steps, policies([0, 1], [1, 0]), options)
     with pytest.raises(ope.InputError, match=r"gamma=1, not 0\.5"):
         fit_scorer(steps, TWO, replace(options, gamma=0.5))
 

@@ -12,7 +12,7 @@ import pytest
 import ope_jax as ope
 from benchmarks.screenshot import chromium, find_chromium
 from ope_jax.estimators.registry import ESTIMATORS
-from ope_jax.report.text import ends, numbers
+from ope_jax.report.text import ends, numbers, outward
 from tests.report.samples import AWKWARD, MAKERS, report
 
 
@@ -73,12 +73,12 @@ def test_gains_and_every_kind_of_interval_are_shown():
     drawn = small["estimates"]["wis"]["bootstrap"]
     for interval in (
         small["gain"],
-        small["guaranteed"],
         small["simultaneous"],
         drawn["percentile"],
         drawn["bca"],
     ):
         assert ends(interval) in row
+    assert outward(small["guaranteed"]) in row
 
 
 def test_unreliable_candidates_come_last_however_high_they_are():

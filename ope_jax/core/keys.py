@@ -1,0 +1,62 @@
+"""Ids that follow what an episode holds, so that folds and fits do not depend on how the log is sorted."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from ope_jax.core.steps import Steps
+
+HASHED_COLUMNS = 64  # of each array
+REMEMBERED = 2**21  # distinct episodes of a stream
+
+
+class Keyer:
+    """Keys the batches of one log in turn. Equal episodes are told apart by how many came before."""
+
+    def __init__(self) -> None:
+        self._contents, self._counts = np.zeros(0, np.uint64), np.zeros(0, np.int64)
+
+    def __call__(self, steps: Steps) -> Steps:
+        every = np.concatenate([self._contents, _contents(steps)])
+        counts = np.concatenate([self._counts, np.ones_like(steps.lengths, np.int64)])
+        order = np.argsort(every, kind="stable")
+        contents, first, group = np.unique(every[order], return_index=True, return_inverse=True)
+        before = np.cumsum(counts[order]) - counts[order]
+        earlier = np.empty_like(before)
+        earlier[order] = before - before[first][group]
+        if len(self._contents) > REMEMBERED:  # too many to go on counting: places tell them apart
+            earlier[-len(steps.lengths) :] = steps.places
+        else:
+            self._contents, self._counts = contents, np.add.reduceat(counts[order], first)
+        keys = _mix(every + _mix(earlier.astype(np.uint64)))[-len(steps.lengths) :]
+        return replace(steps, keys=(keys >> np.uint64(1)).astype(np.int64))
+
+
+def _contents(steps: Steps) -> np.ndarray:
+    """[N] a hash of each episode."""
+    by_step = _fold_in(steps.step, (steps.rewards, steps.behavior_logp, steps.actions, steps.observations))
+    return _fold_in(
+        np.add.reduceat(by_step, steps.starts),
+        (steps.weights, steps.terminated, steps.truncated, steps.final_observations),
+    )
+
+
+def _fold_in(hashes: np.ndarray, arrays: tuple) -> np.ndarray:
+    hashes = hashes.astype(np.uint64)
+    for leaf in jax.tree.leaves(arrays):
+        if leaf.dtype.kind not in "fiubV" or not leaf.size:  # what is not a number is refused later
+            continue
+        flat = leaf.reshape(len(leaf), -1)
+        with np.errstate(over="ignore"):
+            bits = (flat[:, :: -(-flat.shape[1] // HASHED_COLUMNS)].astype(np.float32) + 0).view(np.uint32)
+        hashes = _mix(hashes + bits @ _mix(np.arange(bits.shape[1], dtype=np.uint64)))
+    return hashes
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
+    return x ^ (x >> np.uint64(31))

@@ -1,0 +1,111 @@
+"""What the logged actions say of the logged propensities, whatever the candidates are."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ope_jax.core.arrays import divide
+from ope_jax.core.checks import is_discrete
+from ope_jax.core.steps import Steps
+from ope_jax.core.verdict import Finding, Verdict
+
+MAX_CELLS = 2**18  # states x actions; past it, states are pooled
+FALSE_ALARMS = 1e-4
+TOLERATED = 1.03  # times as often as its propensity says, which rounding can cause
+LEAST_LOG = -30.0  # keeps 1 / p^2 finite
+
+
+class Counts(NamedTuple):
+    """Sums over some steps, with row weights w and propensities p."""
+
+    steps: np.ndarray
+    weight: np.ndarray  # of w
+    implied: np.ndarray  # of w / p: for one action, the number of steps at which it could have been taken
+    variance: np.ndarray  # of `implied`
+
+
+class ActionCounts(NamedTuple):
+    cells: Counts  # [S, A], by integer observation; one row if the observation is anything else
+    by_state: bool
+    likeliest: Counts  # [2] of the other steps, then of those whose action had a propensity above 1/2
+
+    def merge(self, other: "ActionCounts") -> "ActionCounts":
+        both = [np.stack(each.cells) for each in (self, other)]
+        by_state = (
+            self.by_state and other.by_state and np.maximum(*(x[0].shape for x in both)).prod() <= MAX_CELLS
+        )
+        both = both if by_state else [x.sum(1, keepdims=True) for x in both]
+        shape = np.maximum(both[0].shape, both[1].shape)
+        cells = np.add(*(np.pad(x, [(0, n) for n in shape - x.shape]) for x in both))
+        return ActionCounts(Counts(*cells), bool(by_state), Counts(*np.add(self.likeliest, other.likeliest)))
+
+
+def count_actions(steps: Steps) -> ActionCounts | None:
+    """None unless an action is one whole number. Without propensities, each is taken as 1."""
+    if not is_discrete(steps.actions) or np.ndim(steps.actions) != 1:
+        return None
+    action, seen = np.asarray(steps.actions).astype(np.int64).clip(-1, MAX_CELLS - 1), steps.observations
+    pooled = (action < 0) | (action == MAX_CELLS - 1)  # ids too large to count by are left out
+    size = int(action.max(initial=0, where=~pooled)) + 1
+    by_state = isinstance(seen, np.ndarray) and seen.ndim == 1 and is_discrete(seen)
+    by_state = by_state and seen.min() >= 0 and (int(seen.max()) + 1) * size <= MAX_CELLS
+    states = int(seen.max()) + 1 if by_state else 1
+    cell = np.where(pooled, states * size, seen.astype(np.int64) * size + action if by_state else action)
+    logp = np.zeros(len(action)) if steps.behavior_logp is None else steps.behavior_logp.astype(float)
+    inverse, weight = (
+        np.exp(-np.maximum(logp, LEAST_LOG)),
+        None if steps.weights is None else steps.step_weights,
+    )
+    implied = inverse if weight is None else inverse * weight
+    sums = np.stack(
+        [
+            np.bincount(2 * cell + (inverse < 2 / TOLERATED), x, 2 * states * size + 2).reshape(-1, 2)
+            for x in (None, weight, implied, implied * np.maximum(inverse - 1, 0) * _dependence(steps))
+        ]
+    )
+    cells = sums[:, :-1].sum(-1).reshape(-1, states, size)
+    return ActionCounts(Counts(*cells), bool(by_state), Counts(*sums.sum(1)))
+
+
+def _dependence(steps: Steps) -> float:
+    """A bound on how much row weights and clusters raise the variance of a count."""
+    factor = 1.0 if steps.weights is None else float(steps.weights.max())
+    if steps.clusters is None:
+        return factor
+    sizes = np.unique(steps.clusters, return_counts=True)[1]
+    return factor * float(sizes @ sizes / sizes.sum())
+
+
+def refuted_propensities(counts: ActionCounts) -> list[Finding]:
+    """No action can have been available at more steps than there are, nor two have had a chance above 1/2."""
+    cells, likeliest = counts.cells, Counts(*(x[1:] for x in counts.likeliest))
+    total, visits = counts.likeliest.weight.sum(), cells.weight.sum(1, keepdims=True)
+    tests = {
+        "action {0} is": (Counts(*(x.sum(0) for x in cells)), total),
+        "the likeliest action is": (likeliest, total),
+        "in state {0}, action {1} is": (cells, visits),
+    }
+    alarm = np.sqrt(2 * np.log((2 * np.count_nonzero(cells.steps) + 1) / FALSE_ALARMS))
+    for subject, (found, available) in tests.items():
+        z = divide(found.implied - TOLERATED * available, np.sqrt(found.variance))
+        if z.max() > alarm:
+            worst = np.unravel_index(z.argmax(), z.shape)
+            reason = (
+                f"The logged propensities are wrong: {subject.format(*worst)} taken "
+                f"{divide(found.implied, available)[worst]:.3g} times as often as they allow. Correct them, or "
+                "leave them out so that they are estimated."
+            )
+            return [Finding(reason, Verdict.UNRELIABLE, "weights")]
+    return []
+
+
+def rounding_error(logp: np.ndarray, behavior_logp: np.ndarray) -> np.ndarray:
+    """[K] how far a step's mean ratio could be from 1, if the probabilities in `logp` [K, n] look rounded."""
+    probs = np.exp(np.minimum(logp, 0), dtype=float)
+
+    def on_grid(step: float) -> np.ndarray:
+        return np.asarray((np.abs(probs - step * np.round(probs / step)) < 3e-7).all(-1))
+
+    # Multiples of 0.05 were most likely meant as they stand.
+    half = np.select([on_grid(step) for step in (0.05, 0.01, 0.001, 0.0001)], [0, 0.005, 0.0005, 0.00005])
+    return np.minimum(half * np.exp(-np.maximum(behavior_logp, LEAST_LOG), dtype=float).mean(), TOLERATED - 1)
