@@ -23,7 +23,7 @@ from ope_jax.inference.action_counts import refuted_propensities, rounding_error
 from ope_jax.inference.estimates import Conclusion, Reduced, conclude
 from ope_jax.inference.evidence import Evidence, Sample, join_samples
 from ope_jax.models import support
-from ope_jax.models.balance import imbalance
+from ope_jax.models.balance import Balance, check_balance
 from ope_jax.models.features import input_width
 from ope_jax.models.logged import with_logged_propensities
 
@@ -58,7 +58,8 @@ def gather_evidence(
         longest=longest,
     )
     reduced, findings = _check_actions(log, reduced) if plan.weighted else (reduced, [])
-    reduced = reduced._replace(imbalance=_imbalance(log))
+    imbalance, luck = _check_balance(log) if log.scorer.propensities else (None, 0.0)
+    reduced = reduced._replace(imbalance=imbalance)
     concluded = [(plan, conclude(plan, reduced, log.gamma, confidence))]
     log.check_scores(np.flatnonzero(~concluded[0][1].facts.finite.all(1)), names)
     if whole := tuple(each for each in chosen if each.whole):
@@ -101,6 +102,7 @@ def gather_evidence(
         notes=[*log.notes, *log.scorer.notes, *notes],
         seed=log.options.seed,
         returns=returns,
+        luck=luck,
         weights=diagnostics.weight_diagnostics(reduced, sample, survey.episodes, survey.longest)
         if sample
         else {},
@@ -115,7 +117,7 @@ def gather_evidence(
 
 def _by_quantity(concluded: list[tuple[Plan, Conclusion]], part: str) -> dict:
     """One part of the conclusions by the name of the quantity, [K] each."""
-    found = {}
+    found: dict = {}
     for plan, conclusion in concluded:
         whole = getattr(conclusion, part)
         whole = jax.tree.map(
@@ -151,14 +153,13 @@ def _check_actions(log: ScoredLog, reduced: Reduced) -> tuple[Reduced, list[Find
     return reduced, findings + more
 
 
-def _imbalance(log: ScoredLog) -> np.ndarray | None:
+def _check_balance(log: ScoredLog) -> Balance:
     scorer = log.scorer
-    if scorer.propensities is None or log.sample.steps.observations is None:
-        return None
+    assert scorer.propensities is not None
     cells = log.count + input_width(log.sample.steps.observations)
     some = log.sample.random_part(max(BALANCED_CELLS // cells, 1))
     scores = some.candidates if scorer.chooser is None else scorer.chooser.scores(some.steps, some.candidates)
-    return imbalance(
+    return check_balance(
         scorer.with_propensities(some.steps), scores.logp, scorer.propensities.choices, float(log.gamma)
     )
 

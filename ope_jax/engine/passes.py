@@ -83,7 +83,8 @@ def _first_passes(
     first = next(jobs)
     if log.is_whole(first) and not (log.clustered and plan.blends):
         (done,) = run(_all_passes, plan, chain([first], jobs))
-        return *float64(done.results[:2]), lambda: [(done.job, done.results[2])]
+        totals, shares = float64(done.results[:2])
+        return totals, shares, lambda: [(done.job, done.results[2])]
     totals = merged_totals(log, run(_first_pass, plan, chain([first], jobs)))
     per_step = {part.weights.name for part in plan.parts if part.weights.per_step}
     wide = widen_totals(totals, _room(log.survey.longest), per_step)

@@ -42,7 +42,7 @@ class ActionCounts(NamedTuple):
 
 def count_actions(steps: Steps) -> ActionCounts | None:
     """None unless an action is one whole number. Without propensities, each is taken as 1."""
-    if not is_discrete(steps.actions) or np.ndim(steps.actions) != 1:
+    if not is_discrete(steps.actions) or np.asarray(steps.actions).ndim != 1:
         return None
     action, seen = np.asarray(steps.actions).astype(np.int64).clip(-1, MAX_CELLS - 1), steps.observations
     pooled = (action < 0) | (action == MAX_CELLS - 1)  # ids too large to count by are left out

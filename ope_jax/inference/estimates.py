@@ -21,6 +21,8 @@ from ope_jax.inference import intervals, rules, unseen
 from ope_jax.inference.intervals import Measured
 from ope_jax.inference.unseen import Leverage
 
+UNEXPLAINED = 1e-3  # of the returns' variance: a Q-model that leaves no residuals is not thereby certain
+
 
 class Reduced(NamedTuple):
     """A whole log reduced, with any leading axes for candidates."""
@@ -159,7 +161,9 @@ def _leverage(plan: Plan, reduced: Reduced, measured: Measured) -> Leverage:
     variance = dict.fromkeys((False, True), outcomes.variance[0])
     if RESIDUAL_SUM in quantities:  # a Q-model leaves only its residuals to be weighted
         error = constant(measured.stderr[..., quantities.index(RESIDUAL_SUM)])
-        variance[True] = divide(error**2, outcomes.inverse_size * design_effect)
+        variance[True] = (
+            divide(error**2, outcomes.inverse_size * design_effect) + UNEXPLAINED * variance[False]
+        )
 
     def of(rung: Estimator) -> Leverage:
         weights = rung.parts[-1].weights.name

@@ -10,6 +10,7 @@ import numpy as np
 from ope_jax.core.arrays import divide
 from ope_jax.core.verdict import Verdict
 from ope_jax.estimators.probes import LOGGED
+from ope_jax.estimators.registry import ESTIMATORS
 from ope_jax.inference import intervals
 from ope_jax.inference.evidence import Evidence
 from ope_jax.inference.intervals import Measured
@@ -133,7 +134,11 @@ class Selection:
             np.minimum(raised, ours.largest), np.minimum(squares, ours.inverse_size), ours.variance
         )
         below, above = unseen_distances(self.values, found.stderr, leverage, evidence.outcomes)
+        logged_error = evidence.measured[LOGGED.name].stderr
+        luck = logged_error * np.sqrt(min(divide(evidence.luck, evidence.outcomes.variance[0]), 1))
+        unmodelled = ["q" not in ESTIMATORS[name].needs for name in evidence.headlines]
         return found._replace(
+            stderr=np.hypot(found.stderr, luck * unmodelled),
             below=np.maximum(leverage.largest * below, lowered * above),
             above=np.maximum(leverage.largest * above, lowered * below),
         )

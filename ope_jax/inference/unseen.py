@@ -44,7 +44,11 @@ def unseen_distances(
 ) -> tuple[Array, Array]:
     """How far below and above `value` an episode that the standard error overlooks could lie."""
     xp = namespace(value, outcomes)
-    unshown = constant(xp.clip(1 - divide(stderr**2, leverage.variance * leverage.inverse_size), 0, 1))
+    # A heavy episode pulls the mean its own way, and so shows less spread even when nothing is amiss.
+    expected = (
+        leverage.variance * leverage.inverse_size * (1 - 2 * leverage.largest + leverage.inverse_size) ** 2
+    )
+    unshown = constant(xp.clip(1 - divide(stderr**2, expected), 0, 1))
     usual, centre = REACH * sqrt(outcomes.variance[0]), xp.clip(value, outcomes.least, outcomes.greatest)
     below, above = centre - outcomes.least, outcomes.greatest - centre
     return xp.maximum(unshown * below, below - usual), xp.maximum(unshown * above, above - usual)

@@ -1,4 +1,6 @@
-"""The bias that estimated propensities leave: true weights would balance every function of the state."""
+"""What estimated propensities do to an estimate that has no Q-model to correct it, by linear fits of returns."""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,35 +11,43 @@ from ope_jax.models.logged import MOST_LOG_RATIO, log_ratios
 from ope_jax.models.returns import episodic_discounts, to_go
 
 MAX_INPUTS, MAX_ACTIONS = 1024, 64
-PRODUCTS = 2**33  # steps x inputs^2 in the regression
+PRODUCTS = 2**33  # steps x inputs^2 in a fit
 
 
-def imbalance(steps: Steps, logp: np.ndarray, choices: int | None, gamma: float) -> np.ndarray:
-    """[K] how much of a weighted estimate comes from favouring states that do better whatever is chosen."""
-    ratios = np.exp(np.minimum(log_ratios(logp, steps.behavior_logp), MOST_LOG_RATIO))
+class Balance(NamedTuple):
+    # [K] true weights would balance every function of the state. This much of an estimate comes from
+    # favouring states that do better whatever is chosen.
+    bias: np.ndarray
+    # The variance that the luck of the logged actions adds to an episode's return. Estimated propensities take
+    # it out of a candidate's value but not out of the log's own mean, so it does not cancel in a gain.
+    luck: float
+
+
+def check_balance(steps: Steps, logp: np.ndarray, choices: int | None, gamma: float) -> Balance:
+    times, actions = clock(int(steps.lengths.max()), gamma), np.asarray(steps.actions)
+    state = times[steps.step] if steps.observations is None else StateCoder.fit(steps.observations, times)(steps.observations, steps.step)
+    state = state[:, :: -(-state.shape[1] // MAX_INPUTS)]
+    few = (choices or 0) <= MAX_ACTIONS
+    action = ActionBasis.fit(actions, choices).of_actions(actions)[:, 1:] if few else state[:, :0]
+    returns = to_go(steps.rewards, episodic_discounts(steps, gamma))
     weights = steps.step_weights * gamma**steps.step / steps.step_weights[steps.starts].sum()
-    values = _state_values(steps, choices, gamma)
+
+    # The action is in the fit so that its own effect does not pass for the state's.
+    values = state @ _slopes(np.hstack([state, action]), returns)[: state.shape[1]]
     values -= divide(np.bincount(steps.step, weights * values), np.bincount(steps.step, weights))[steps.step]
-    return np.nan_to_num(divide(ratios @ (weights * values), ratios @ weights / weights.sum()))
+    ratios = np.exp(np.minimum(log_ratios(logp, steps.behavior_logp), MOST_LOG_RATIO))
+    bias = np.nan_to_num(divide(ratios @ (weights * values), ratios @ weights / weights.sum()))
+    if not few or state.shape[1] * action.shape[1] > MAX_INPUTS:
+        return Balance(bias, np.inf)
+    rows = slice(PRODUCTS // (state.shape[1] * (action.shape[1] + 1) + action.shape[1]) ** 2)
+    state, action, returns, weights = state[rows], action[rows], returns[rows], weights[rows]
+    both = np.hstack([state, action, (state[:, :, None] * action[:, None]).reshape(len(state), -1)])
+    advantage = both @ _slopes(both, returns) - state @ _slopes(state, returns)
+    squares = (advantage - advantage.mean()) ** 2 * gamma ** steps.step[rows]
+    return Balance(bias, float(weights @ squares / weights[steps.step[rows] == 0].sum()))
 
 
-def _state_values(steps: Steps, choices: int | None, gamma: float) -> np.ndarray:
-    """[T] the state's part in a linear fit of the return from each step on."""
-    inputs = StateCoder.fit(steps.observations, clock(int(steps.lengths.max()), gamma))(
-        steps.observations, steps.step
-    )
-    inputs = inputs[:, :: -(-inputs.shape[1] // MAX_INPUTS)]
-    actions = np.asarray(steps.actions)
-    # The action's own effect must not pass for the state's.
-    taken = (
-        ActionBasis.fit(actions, choices).of_actions(actions)
-        if (choices or 0) <= MAX_ACTIONS
-        else inputs[:, :0]
-    )
-    rows = slice(PRODUCTS // (inputs.shape[1] + taken.shape[1]) ** 2)
-    x, y = (
-        np.hstack([inputs[rows], taken[rows]], dtype=float),
-        to_go(steps.rewards, episodic_discounts(steps, gamma))[rows],
-    )
-    x, y = x - x.mean(0), y - y.mean()
-    return inputs @ np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T @ y)[: inputs.shape[1]]
+def _slopes(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    rows = slice(PRODUCTS // inputs.shape[1] ** 2)
+    x, y = inputs[rows] - inputs[rows].mean(0, float), targets[rows] - targets[rows].mean()
+    return np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T @ y)

@@ -25,9 +25,7 @@ from ope_jax.models.returns import Timeline, Units, require_continuable, with_fi
 from ope_jax.models.trainer import WINDOW, History, least_rounds, train
 
 LINEAR_BLOCKS = 4
-# A smoothed candidate's V is that of its exact action. Where its kernel matches the logging policy, every ratio
-# is near 1, and targets that followed all those other actions in full would diverge.
-MOST_FOLLOWED = 0.7
+MOST_OVERLAP = 0.5
 
 
 @dataclass(frozen=True, repr=False)
@@ -113,7 +111,7 @@ def fit_network_q(
 
     network = start.network if start else as_network(settings.network)
     params = start.params if start else initial_params(network, coder.width, count, basis.size, options.seed)
-    crossing = line.span / reach(data["follow"], line.discounts.mean())
+    crossing = line.span / reach(data["ratio"], line.discounts.mean())
     least = np.maximum(convergence.SWEEPS * crossing, least_rounds(steps))
     rule = partial(convergence.settled, convergence.WARM_ROUNDS if start else least)
     label = "Fitting Q" if options.progress else None
@@ -147,8 +145,10 @@ def _training_data(
     bad = broken(logp) | ~np.isfinite(expected.sum(-1))
     logp[:, bad.any(0)], expected[:, bad.any(0)] = -np.inf, 0
     ratios = action_ratios(logp, steps, chooser.choices is not None) * line.real[:, None]
-    follow, near = np.minimum(ratios, 1), chooser.smoothed
-    follow[:, near] *= MOST_FOLLOWED / np.maximum(follow[:, near].mean(0), MOST_FOLLOWED)
+    # A smoothed candidate's V is that of its exact action. Where its kernel is about the logging policy, targets
+    # would follow all the logged actions in full, and diverge; so the farther ones count for less.
+    near = [k for k in chooser.smoothed if np.minimum(ratios[:, k], 1).mean() > MOST_OVERLAP]
+    ratios[:, near] *= np.exp(logp[:, near] - logp[:, near].max(0))
     limits = (line.value_range() - units.at(steps.step)[:, None]) / units.scale
     facts = np.column_stack([units.rewards(line), line.discounts, line.weights, limits])
     data = {
@@ -156,7 +156,6 @@ def _training_data(
         "taken": basis.of_actions(np.asarray(steps.actions)),
         "expected": expected,
         "ratio": ratios,
-        "follow": follow,
         "facts": facts.astype(np.float32),
     }
     return data, bad

@@ -16,9 +16,13 @@ def q_of(outputs: Array, taken: Array) -> Array:
     return (outputs * taken[..., None, :]).sum(-1)
 
 
-def reach(follow: np.ndarray, discount: float) -> np.ndarray:
-    """[K] about how many steps a round's targets look ahead, from the ratios [T, K] cut off at 1."""
-    onward = discount * TRACE_DECAY * follow.mean(0)
+def traces(ratio: Array) -> Array:
+    return TRACE_DECAY * ratio.clip(max=1)
+
+
+def reach(ratio: np.ndarray, discount: float) -> np.ndarray:
+    """[K] about how many steps a round's targets look ahead, from the ratios [T, K]."""
+    onward = discount * traces(ratio).mean(0)
     return np.mean([(1 - onward**left) / (1 - onward) for left in range(1, WINDOW + 1)], 0)
 
 
@@ -35,7 +39,7 @@ def _examples(outputs: Array, window: Batch) -> tuple[Batch, Batch]:
         total = now[0] + now[1] * later
         return total, total
 
-    onward = discount[:-1] * TRACE_DECAY * window["follow"][1:]
+    onward = discount[:-1] * traces(window["ratio"][1:])
     target = shifted + jax.lax.scan(back, jnp.zeros_like(v[0]), (surprise, onward), reverse=True)[1]
     # Leaning on the candidate's own actions makes V right even where Q's shape in the action is not.
     weight = (weight * (LEAST_WEIGHT + jnp.minimum(window["ratio"], MOST_WEIGHT)))[:-1]

@@ -43,10 +43,7 @@ def counted_gaps(counts: ActionCounts, logged: bool, origin: Origin) -> Iterator
     full = np.abs(1 - divide(cells.weight, cells.implied).sum(1)) < NO_ROOM
     full &= ((cells.steps == 0) | (cells.steps >= OFTEN)).all(1) & ((cells.steps == 0) & (overall > 0)).any(1)
     for state in np.flatnonzero(full & counts.by_state).tolist():
-        seen = np.flatnonzero(cells.steps[state])
-        yield Gap(
-            f"where {origin.describe(0, '=', state)}", lambda steps, s=state: steps.observations == s, seen
-        )  # type: ignore[misc]
+        yield _group(origin, 0, "=", state, np.flatnonzero(cells.steps[state]))
 
 
 def group_gaps(steps: Steps, origin: Origin) -> Iterator[Gap]:
@@ -61,12 +58,12 @@ def group_gaps(steps: Steps, origin: Origin) -> Iterator[Gap]:
         bar = np.log(FALSE_ALARMS / (len(columns) * len(taken) * max(len(groups), 1)))
         for sign, value, counts, rates in groups:
             if evidence * counts.sum() * np.log1p(-min(rates[counts == 0].max(initial=0), 0.99)) < bar:
-                compare = {"=": np.equal, ">": np.greater, "<": np.less}[sign]
-                yield Gap(
-                    f"where {origin.describe(index, sign, value)}",
-                    lambda steps, i=index, c=compare, x=value: c(_columns(steps)[i], x),  # type: ignore[misc]
-                    taken[counts > 0],
-                )
+                yield _group(origin, index, sign, value, taken[counts > 0])
+
+
+def _group(origin: Origin, feature: int, sign: str, value: Any, seen: np.ndarray) -> Gap:
+    compare = {"=": np.equal, ">": np.greater, "<": np.less}[sign]
+    return Gap(f"where {origin.describe(feature, sign, value)}", lambda steps: compare(_columns(steps)[feature], value), seen)
 
 
 def _columns(steps: Steps) -> list[np.ndarray]:

@@ -10,7 +10,14 @@ from hypothesis import strategies as st
 
 import ope_jax as ope
 from benchmarks.coverage.development import hidden_confounder, streak_world
-from benchmarks.coverage.task import coin_flips, random_problem, tabular
+from benchmarks.coverage.task import (
+    bandit,
+    coin_flips,
+    normal_noise,
+    random_problem,
+    tabular,
+    without_propensities,
+)
 from ope_jax.cli.main import main
 from ope_jax.estimators.registry import ESTIMATORS
 from ope_jax.report.text import outward
@@ -73,6 +80,15 @@ def test_estimated_propensities_recommend_only_when_confounding_is_assumed_away(
     )
     assert assumed["selection"]["recommended"] == selection["ranking"][0] == "candidate 3"
     assert assumed["candidates"][3]["rests_on"] == assumed["assumed"] == ["no_confounding"]
+
+
+@pytest.mark.parametrize("q", [None, "auto"])
+def test_the_logger_itself_is_not_shown_better_under_estimated_propensities(q):
+    behavior = np.array([[0.5, 0.5], [0.3, 0.7]])
+    task = bandit(
+        np.array([[0, 2.0], [1, -1]]), behavior, behavior[None], 500, normal_noise, without_propensities
+    )
+    assert recommendations(summaries(task, 40, q=q, assume=BOTH)) <= 3
 
 
 def test_counted_ratios_recommend_once_the_state_is_assumed_complete():
