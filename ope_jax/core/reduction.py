@@ -88,12 +88,7 @@ class Columns:
         def sums_of(weights: Weights) -> Sums:
             if weights.name not in totals:
                 shift, weight = self.weights(weights)
-                # The minimum changes nothing, but stops XLA from turning exp(x) * exp(x) into a second exp.
-                square = (
-                    down(weight * self.xp.minimum(weight, 2))[..., : len(shift)]
-                    if weights.name in squared
-                    else None
-                )
+                square = down(self._squared(weight))[..., : len(shift)] if weights.name in squared else None
                 totals[weights.name] = Sums(shift, down(weight)[..., : len(shift)], {}, square)
             return totals[weights.name]
 
@@ -103,6 +98,14 @@ class Columns:
             if part.term.name not in terms:
                 terms[part.term.name] = down(self.product(part))
         return totals
+
+    def _squared(self, weight: Array) -> Array:
+        xp = self.xp
+        if xp is np:
+            return weight * weight
+        # Neither step changes a value. The minimum stops XLA from turning exp(x) * exp(x) into a second exp, and
+        # the choice from fusing the product into a slow kind of sum.
+        return xp.where(weight == 0, 0, weight * xp.minimum(weight, 2))
 
     def influence(self, parts: Iterable[Part], totals: Totals) -> Array:
         """The second pass: [N] each episode's influence on the value, in units of exp(`log_scale`)."""

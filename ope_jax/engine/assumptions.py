@@ -1,5 +1,7 @@
 """What a run assumed about the log as a whole, in words, and whether guaranteed bounds can be given."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ope_jax.core.verdict import Finding, Verdict
@@ -7,7 +9,7 @@ from ope_jax.engine.scored import ScoredLog
 from ope_jax.engine.survey import Survey
 from ope_jax.inference.bounds import bounds_on_return
 from ope_jax.inference.evidence import Sample
-from ope_jax.inference.unseen import HEAVY_TAIL, tail_shape
+from ope_jax.inference.unseen import HEAVY_TAIL, tail_shapes
 
 AT_THE_LIMIT = 10  # so many episodes of the greatest length, and none longer, mark a time limit
 HEAVY_TAILED = Finding(
@@ -48,12 +50,18 @@ def contradiction_notes(survey: Survey) -> list[str]:
     ]
 
 
-def return_findings(returns: tuple[float, float], sample: Sample | None, continuing: bool) -> list[Finding]:
+class Declared(NamedTuple):
+    """The user's bounds, if any, on one reward and on a return."""
+
+    rewards: tuple[float, float] | None
+    returns: tuple[float, float] | None
+
+
+def return_findings(returns: tuple[float, float], sample: Sample | None, declared: Declared) -> list[Finding]:
     least, greatest = returns
-    if continuing:
-        return []
     if greatest - least > 1e-6 * abs(greatest):
-        return [HEAVY_TAILED] * (sample is not None and tail_shape(sample.returns) > HEAVY_TAIL)
+        unbounded = np.isinf([each or (-np.inf, np.inf) for each in declared]).all(0)
+        return [HEAVY_TAILED] * bool(sample and (tail_shapes(sample.returns)[unbounded] > HEAVY_TAIL).any())
     reason = (
         f"Every logged return is {greatest:.4g}, so the log cannot show how returns vary, or tell candidates "
         "apart. Give reward_bounds for an interval that still holds."
@@ -61,14 +69,9 @@ def return_findings(returns: tuple[float, float], sample: Sample | None, continu
     return [Finding(reason, Verdict.UNRELIABLE, "weights")]
 
 
-def possible_returns(
-    logged: tuple[float, float],
-    survey: Survey,
-    rewards: tuple[float, float] | None,
-    returns: tuple[float, float] | None,
-) -> tuple[float, float]:
+def possible_returns(logged: tuple[float, float], survey: Survey, declared: Declared) -> tuple[float, float]:
     """The extremes that intervals allow for: the logged ones, or those that the declared bounds add."""
-    ends = np.array(logged)
+    ends, (rewards, returns) = np.array(logged), declared
     if rewards:  # one reward at its bound, since unseen outcomes are rare and so come singly
         ends += np.nan_to_num(np.subtract(rewards, survey.rewards), posinf=0, neginf=0)
     if returns:
@@ -77,13 +80,10 @@ def possible_returns(
 
 
 def return_limits(
-    log: ScoredLog,
-    gamma: float,
-    continuing: bool,
-    rewards: tuple[float, float] | None,
-    returns: tuple[float, float] | None,
+    log: ScoredLog, gamma: float, continuing: bool, declared: Declared
 ) -> tuple[tuple[float, float] | None, list[str]]:
     """The range of returns on which guaranteed bounds rest, or None if they cannot be given; and notes."""
+    rewards, returns = declared
     if rewards is None and returns is None:
         return None, []
     survey = log.survey

@@ -86,6 +86,7 @@ def evaluate(
         )
     rewards = None if reward_bounds is None else bounds.check_bounds("reward_bounds", reward_bounds)
     returns = None if return_bounds is None else bounds.check_bounds("return_bounds", return_bounds)
+    declared = assumptions.Declared(rewards, returns)
     wanted = (
         None if estimators is None else choose_estimators(estimators, ("behavior_logp", "q", "log_marginal"))
     )
@@ -109,30 +110,28 @@ def evaluate(
         {"wdr"} & {each.name for each in chosen} if weights_only else set()
     )
     plan = _plan(chosen, possible, inputs)
-    limits, notes = assumptions.return_limits(scored, float(gamma), continuing, rewards, returns)
+    limits, notes = assumptions.return_limits(scored, float(gamma), continuing, declared)
     with np.errstate(all="ignore"):  # what overflows or is undefined is caught by its verdict
         passes = reduce_log(scored, plan, chain([first], jobs), headlines, possible, limits)
         reduced, tally = passes.reduced, passes.tally
-        logged = tally.outcomes.least, tally.outcomes.greatest
-        extremes = assumptions.possible_returns(logged, scored.survey, rewards, returns)
         evidence = gather_evidence(
             scored,
             plan,
             chosen,
             passes,
-            extremes,
+            declared,
             names=names,
             headlines=headlines,
             confidence=confidence,
             assumed=assumed,
         )
         if len(possible) > 1 and weights_only:
-            evidence = settle_headlines(
-                evidence,
-                preferred,
-                weights_only,
-                lambda names: passes.pair_again(names).covariance(evidence.units),
-            )
+            settled = settle_headlines(evidence, preferred, weights_only)
+            # Each host's own models may tip the choice, and the pass that follows needs them all to agree.
+            headlines = scored.merge_hosts(np.array(settled.headlines), lambda first, _: first).tolist()
+            if headlines != evidence.headlines:
+                covariance = passes.pair_again(headlines).covariance(evidence.units)
+                evidence = replace(settled, headlines=headlines, covariance=covariance)
         evidence = replace(evidence, notes=[*evidence.notes, *notes])
         if limits and tally.margins is not None:
             evidence = replace(

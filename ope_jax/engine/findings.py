@@ -40,17 +40,17 @@ def gather_evidence(
     plan: Plan,
     chosen: tuple[Estimator, ...],
     passes: Passes,
-    possible: tuple[float, float],
+    declared: assumptions.Declared,
     *,
     names: list[str],
     headlines: list[str],
     confidence: float,
     assumed: tuple[str, ...],
 ) -> Evidence:
-    """`possible` is the range of returns that intervals allow for."""
     survey, tally, continuing = log.survey, passes.tally, "v_end" in plan.inputs
     returns = float(tally.outcomes.least), float(tally.outcomes.greatest)
     sample = join_samples(tally.samples) if tally.samples else None
+    possible = assumptions.possible_returns(returns, survey, declared)
     share, longest = censoring.cut_short(survey.ends, log.gamma, survey.episodes)
     reduced = passes.reduced._replace(
         outcomes=tally.outcomes._replace(least=possible[0], greatest=possible[1]),
@@ -72,7 +72,9 @@ def gather_evidence(
     }
     measured, leverage, facts = (_by_quantity(concluded, part) for part in ("measured", "leverage", "facts"))
 
-    findings += [*log.scorer.findings, *assumptions.return_findings(returns, sample, continuing)]
+    findings += log.scorer.findings + (
+        [] if continuing else assumptions.return_findings(returns, sample, declared)
+    )
     if plan.weighted:
         findings += diagnostics.coverage_findings(measured, reduced, names, log.logged_propensities)
     if MODEL_GAP.name in measured:

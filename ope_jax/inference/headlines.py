@@ -1,6 +1,5 @@
 """Which estimate each candidate leads with: the best of those that rest on nothing unassumed."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -11,12 +10,10 @@ from ope_jax.inference.evidence import Evidence
 from ope_jax.inference.selection import Selection
 
 
-def settle_headlines(
-    evidence: Evidence, preferred: list[str], weights_only: str, covariance: Callable[[list[str]], np.ndarray]
-) -> Evidence:
+def settle_headlines(evidence: Evidence, preferred: list[str], weights_only: str) -> Evidence:
     """From `evidence` in which all candidates lead with `weights_only`, as if there were no Q-model.
 
-    A model may add to what the weights show, but never takes away from it.
+    A model may add to what the weights show, but never takes away from it. The covariance is left as it was.
     """
     count, verdicts = len(preferred), evidence.estimates.verdict
     earned = np.zeros(count, bool)
@@ -40,9 +37,5 @@ def settle_headlines(
         return second if verdicts[second][k] <= sound else first
 
     headlines = [headline(k, first) for k, first in enumerate(preferred)]
-    if headlines == evidence.headlines:
-        return evidence
     earned &= np.array(headlines) == weights_only
-    return replace(
-        evidence, headlines=headlines, covariance=covariance(headlines), earned=np.flatnonzero(earned)
-    )
+    return replace(evidence, headlines=headlines, earned=np.flatnonzero(earned))

@@ -54,10 +54,11 @@ def unseen_distances(
     return xp.maximum(unshown * below, below - usual), xp.maximum(unshown * above, above - usual)
 
 
-def tail_shape(returns: np.ndarray) -> float:
-    """Hill's estimate for the heavier tail, or 0 if there are too few returns to tell."""
+def tail_shapes(returns: np.ndarray) -> np.ndarray:
+    """Hill's estimates for the lower and the upper tail; 0 where there are too few returns to tell."""
     centred = np.sort(returns - np.median(returns))
-    return max(_hill(side[side > 0], depth) for side in (centred[::-1], -centred) for depth in TAIL_DEPTHS)
+    sides = -centred, centred[::-1]
+    return np.array([max(_hill(side[side > 0], depth) for depth in TAIL_DEPTHS) for side in sides])
 
 
 def _hill(falling: np.ndarray, depth: int) -> float:

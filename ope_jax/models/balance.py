@@ -25,7 +25,11 @@ class Balance(NamedTuple):
 
 def check_balance(steps: Steps, logp: np.ndarray, choices: int | None, gamma: float) -> Balance:
     times, actions = clock(int(steps.lengths.max()), gamma), np.asarray(steps.actions)
-    state = times[steps.step] if steps.observations is None else StateCoder.fit(steps.observations, times)(steps.observations, steps.step)
+    state = (
+        times[steps.step]
+        if steps.observations is None
+        else StateCoder.fit(steps.observations, times)(steps.observations, steps.step)
+    )
     state = state[:, :: -(-state.shape[1] // MAX_INPUTS)]
     few = (choices or 0) <= MAX_ACTIONS
     action = ActionBasis.fit(actions, choices).of_actions(actions)[:, 1:] if few else state[:, :0]

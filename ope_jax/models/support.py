@@ -63,7 +63,11 @@ def group_gaps(steps: Steps, origin: Origin) -> Iterator[Gap]:
 
 def _group(origin: Origin, feature: int, sign: str, value: Any, seen: np.ndarray) -> Gap:
     compare = {"=": np.equal, ">": np.greater, "<": np.less}[sign]
-    return Gap(f"where {origin.describe(feature, sign, value)}", lambda steps: compare(_columns(steps)[feature], value), seen)
+    return Gap(
+        f"where {origin.describe(feature, sign, value)}",
+        lambda steps: compare(_columns(steps)[feature], value),
+        seen,
+    )
 
 
 def _columns(steps: Steps) -> list[np.ndarray]:

@@ -13,7 +13,7 @@ from scipy import stats
 import ope_jax as ope
 from benchmarks.coverage.development import loop_world
 from benchmarks.coverage.task import bandit, coin_flips, epsilon_greedy, normal_noise, one_step, tabular
-from ope_jax.inference.unseen import HEAVY_TAIL, tail_shape
+from ope_jax.inference.unseen import HEAVY_TAIL, tail_shapes
 from ope_jax.worlds.catalog import coin_policy
 from tests.decisions.logs import USABLE, first, misses, recommendations, summaries
 
@@ -109,7 +109,7 @@ def test_pareto_rewards_are_flagged_or_covered(index):
 @given(st.integers(0, 2**31), st.integers(100, 5000), st.floats(-1e3, 1e3))
 def test_a_rare_outcome_of_fixed_size_is_no_heavy_tail(seed, count, size):
     rng = np.random.default_rng(seed)
-    assert tail_shape(rng.random(count) + size * (np.arange(count) < 8)) < HEAVY_TAIL
+    assert tail_shapes(rng.random(count) + size * (np.arange(count) < 8)).max() < HEAVY_TAIL
 
 
 def test_capping_heavy_tailed_rewards_as_advised_gives_a_usable_estimate():
@@ -120,7 +120,7 @@ def test_capping_heavy_tailed_rewards_as_advised_gives_a_usable_estimate():
     )
     assert "Cap the rewards" in first(episodes, scores)["reasons"][0]
     assert (
-        first(replace(episodes, rewards=episodes.rewards.clip(0, 20)), scores, reward_bounds=(0, 20))[
+        first(replace(episodes, rewards=episodes.rewards.clip(0, 500)), scores, reward_bounds=(0, 500))[
             "verdict"
         ]
         in USABLE
