@@ -42,7 +42,13 @@ def example():
         [mixtures(behavior, good, [0.02, 0.15, 0.3, 0.8]), mixtures(behavior, bad, [0.2])]
     )
     names = ["checkpoint 100", "checkpoint 200", "checkpoint 300", "near greedy", "heuristic"]
-    return ope.evaluate(world.sample(behavior, 2000, 1), ope.Tabular(policies), gamma=0.99, names=names)
+    return ope.evaluate(
+        world.sample(behavior, 2000, 1),
+        ope.Tabular(policies),
+        gamma=0.99,
+        names=names,
+        assume=["complete_state"],
+    )
 
 
 def main():
