@@ -337,6 +337,29 @@ def network_propensities(rng, number):
     return Task((treats * gain).mean(1), (chance * gain).mean(), draw, options, CONFOUNDING, network=True)
 
 
+def network_nonlinear(rng, number):
+    """The better of two actions depends on a product of features. One task logs no propensities."""
+    thresholds = np.array([-1, 0, 0.5, 3])
+
+    def world(x):
+        product = x[:, 0] * x[:, 1]
+        chance = 0.15 + 0.6 * (x[:, 2] ** 2 > 1)
+        means = 0.3 + 0.3 * (x[:, 2:3] ** 2 > 1) + 0.25 * np.tanh(product)[:, None] * [0, 1]
+        return chance, means, (product > thresholds[:, None]).astype(float)
+
+    def draw(rng):
+        x = rng.normal(size=(3000, 4))
+        chance, means, treats = world(x)
+        actions = coin_flips(rng, chance).astype(int)
+        stated = None if number else np.where(actions, chance, 1 - chance)
+        episodes = one_step(coin_flips(rng, means[np.arange(3000), actions]), stated, actions, x)
+        return episodes, ope.ActionProbs(np.stack([1 - treats, treats], -1)[:, :, None])
+
+    chance, means, treats = world(rng.normal(size=(10**6, 4)))
+    values = means[:, 0].mean() + np.vstack([treats, chance]) @ (means[:, 1] - means[:, 0]) / 10**6
+    return Task(values[:-1], values[-1], draw, true=CONFOUNDING * number, network=True)
+
+
 # How many tasks of each.
 FAMILIES = {
     dense_rewards: 3,
@@ -368,4 +391,5 @@ FAMILIES = {
     network_classification: 2,
     network_control: 2,
     network_propensities: 4,
+    network_nonlinear: 2,
 }

@@ -26,6 +26,7 @@ from ope_jax.models import support
 from ope_jax.models.balance import Balance, check_balance
 from ope_jax.models.features import input_width
 from ope_jax.models.logged import with_logged_propensities
+from ope_jax.models.propensities import Propensities
 
 PROBED_STEPS, PROBED_CELLS = 2**14, 2**21  # of the sample on which candidates are checked against gaps
 ROUNDED_STEPS = 512
@@ -58,8 +59,10 @@ def gather_evidence(
         longest=longest,
     )
     reduced, findings = _check_actions(log, reduced) if plan.weighted else (reduced, [])
-    imbalance, luck = _check_balance(log) if log.scorer.propensities else (None, 0.0)
-    reduced = reduced._replace(imbalance=imbalance)
+    luck = 0.0
+    if propensities := log.scorer.propensities:
+        imbalance, luck = _check_balance(log, propensities)
+        reduced = reduced._replace(imbalance=imbalance, model_error=propensities.error)
     concluded = [(plan, conclude(plan, reduced, log.gamma, confidence))]
     log.check_scores(np.flatnonzero(~concluded[0][1].facts.finite.all(1)), names)
     if whole := tuple(each for each in chosen if each.whole):
@@ -155,14 +158,13 @@ def _check_actions(log: ScoredLog, reduced: Reduced) -> tuple[Reduced, list[Find
     return reduced, findings + more
 
 
-def _check_balance(log: ScoredLog) -> Balance:
+def _check_balance(log: ScoredLog, propensities: Propensities) -> Balance:
     scorer = log.scorer
-    assert scorer.propensities is not None
     cells = log.count + input_width(log.sample.steps.observations)
     some = log.sample.random_part(max(BALANCED_CELLS // cells, 1))
     scores = some.candidates if scorer.chooser is None else scorer.chooser.scores(some.steps, some.candidates)
     return check_balance(
-        scorer.with_propensities(some.steps), scores.logp, scorer.propensities.choices, float(log.gamma)
+        scorer.with_propensities(some.steps), scores.logp, propensities.choices, float(log.gamma)
     )
 
 
@@ -185,16 +187,10 @@ def _conclude_whole(
     episodes = Episodes(
         sample.returns[:, None], ones, np.log(sample.row_weights)[:, None], weights=sample.row_weights
     )
-    uncovered = None if reduced.uncovered is None else reduced.uncovered[:, None] * ones
-    scores, plan = (
-        Scores(sample.log_weights[..., None], uncovered=uncovered),
-        Plan(whole, frozenset({"behavior_logp"})),
-    )
+    scores, plan = Scores(sample.log_weights[..., None]), Plan(whole, frozenset({"behavior_logp"}))
     more = reduce_plan(episodes, scores, log.gamma, plan, 1)
-    more = more._replace(
-        imbalance=reduced.imbalance,
-        weight_slack=reduced.weight_slack,
-        cut_short=reduced.cut_short,
-        longest=reduced.longest,
+    extremes = {end: getattr(reduced.outcomes, end) for end in ("least", "greatest")}
+    more = reduced._replace(
+        totals=more.totals, moments=more.moments, outcomes=more.outcomes._replace(**extremes)
     )
     return plan, conclude(plan, more, log.gamma, confidence)

@@ -34,6 +34,7 @@ class Reduced(NamedTuple):
     units: Array  # independent episodes or clusters
     uncovered: Array | None = None
     imbalance: Array | None = None  # the bias that estimated propensities leave where no Q corrects it
+    model_error: float = 0.0  # in standard errors: what a network's propensities may leave in any estimate
     weight_slack: Array = np.float32(0)  # this and the rest are as in `rules.Facts`
     cut_short: Array = np.float32(0)
     longest: Array = np.int32(0)
@@ -216,6 +217,8 @@ def _slack(plan: Plan, reduced: Reduced, measured: Measured, facts: rules.Facts)
         if reduced.uncovered is None
         else facts.uncovered * (reduced.outcomes.greatest - reduced.outcomes.least)
     )
+    if reduced.model_error:
+        slack = slack + reduced.model_error * measured.stderr
     if UNLOGGED_SHARE not in quantities:
         return slack
     # V after the last step is about as wrong as V at the first, so an error comes round again and again.

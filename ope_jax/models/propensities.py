@@ -16,6 +16,7 @@ from ope_jax.models.folds import thinned
 from ope_jax.models.logged import take_actions
 from ope_jax.models.tabular_behavior import count_behavior
 
+NETWORK = "a network"
 MAX_CHOICES = 100_000
 CHECK_CELLS = 32  # numbers that the calibration check holds for each probability
 RIGID = 0.02  # a spread of actions, given the state, this far below their overall spread
@@ -44,6 +45,11 @@ class Propensities:
     choices: int | None
     findings: list[Finding]
     errors: dict[str, float]  # from `miscalibration`
+
+    @property
+    def error(self) -> float:
+        """In standard errors. Even times that of Q, a network's error shrinks no faster than one of those."""
+        return float(self.kind == NETWORK)
 
 
 def fit_propensities(steps: Steps, choices: int | None, options: ModelOptions) -> Propensities:
@@ -80,7 +86,7 @@ def fit_propensities(steps: Steps, choices: int | None, options: ModelOptions) -
             findings.append(DETERMINISTIC)
     return _judged(
         checked_logp,
-        "a network" if model.network else "a ridge model",
+        NETWORK if model.network else "a ridge model",
         choices,
         findings,
         some,
