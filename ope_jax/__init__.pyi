@@ -25,3 +25,5 @@ from .logs.read import read as read
 from .logs.stream import stream as stream
 from .models.config import Training as Training
 from .report.report import Report as Report
+
+__version__: str

@@ -8,7 +8,7 @@ import numpy as np
 from ope_jax.core.steps import Steps
 
 HASHED_COLUMNS = 64  # of each array
-REMEMBERED = 2**21  # distinct episodes of a stream
+REMEMBERED = 2**19  # distinct episodes of a stream
 
 
 class Keyer:
@@ -16,21 +16,32 @@ class Keyer:
 
     def __init__(self) -> None:
         self._contents, self._counts = np.zeros(0, np.uint64), np.zeros(0, np.int64)
+        self._full = False
 
     def __call__(self, steps: Steps) -> Steps:
-        every = np.concatenate([self._contents, _contents(steps)])
-        counts = np.concatenate([self._counts, np.ones_like(steps.lengths, np.int64)])
+        every = _contents(steps)
         order = np.argsort(every, kind="stable")
-        contents, first, group = np.unique(every[order], return_index=True, return_inverse=True)
-        before = np.cumsum(counts[order]) - counts[order]
-        earlier = np.empty_like(before)
-        earlier[order] = before - before[first][group]
-        if len(self._contents) > REMEMBERED:  # too many to go on counting: places tell them apart
-            earlier[-len(steps.lengths) :] = steps.places
-        else:
-            self._contents, self._counts = contents, np.add.reduceat(counts[order], first)
-        keys = _mix(every + _mix(earlier.astype(np.uint64)))[-len(steps.lengths) :]
+        contents, first, counts = np.unique(every[order], return_index=True, return_counts=True)
+        earlier = np.empty_like(order)
+        earlier[order] = np.arange(len(order)) + np.repeat(self._count(contents, counts) - first, counts)
+        # Once there are too many to go on counting, their places tell them apart.
+        earlier += steps.places[0] if self._full else 0
+        self._full = len(self._contents) >= REMEMBERED
+        keys = _mix(every + _mix(earlier.astype(np.uint64)))
         return replace(steps, keys=(keys >> np.uint64(1)).astype(np.int64))
+
+    def _count(self, contents: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """How many of each of the sorted `contents` came in earlier batches. These are then added."""
+        before = np.zeros_like(counts)
+        if self._full:
+            return before
+        at = np.searchsorted(self._contents, contents)
+        known = at < np.searchsorted(self._contents, contents, "right")
+        before[known] = self._counts[at[known]]
+        self._counts[at[known]] += counts[known]
+        self._contents = np.insert(self._contents, at[~known], contents[~known])
+        self._counts = np.insert(self._counts, at[~known], counts[~known])
+        return before
 
 
 def _contents(steps: Steps) -> np.ndarray:

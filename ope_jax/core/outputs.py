@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from ope_jax.core.arrays import Array, PyTree
-from ope_jax.core.checks import MOST_ROUNDED
 from ope_jax.core.distributions import Categorical, floats
 from ope_jax.core.errors import InputError
 from ope_jax.core.policies import Policies, Policy, map_policies
 
+NEAR_ONE = 0.2  # a row of probabilities may have been rounded or clipped
 RESHAPING = {"broadcast_in_dim", "convert_element_type", "reshape"}
 
 
@@ -45,7 +45,7 @@ def _looks_normalised(output: Array) -> Array:
     """Most rows, that is: a few logits do by chance. Equal entries mean the same either way."""
     rows = jnp.atleast_2d(floats(output))
     telling = rows.max(-1) > rows.min(-1)
-    alike = telling & (rows.min(-1) >= 0) & (jnp.abs(rows.sum(-1) - 1) <= MOST_ROUNDED)
+    alike = telling & (rows.min(-1) >= 0) & (jnp.abs(rows.sum(-1) - 1) <= NEAR_ONE)
     return 2 * alike.sum() > telling.sum()
 
 

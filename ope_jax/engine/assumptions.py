@@ -64,9 +64,10 @@ def return_findings(returns: tuple[float, float], sample: Sample | None, declare
         return [HEAVY_TAILED] * bool(sample and (tail_shapes(sample.returns)[unbounded] > HEAVY_TAIL).any())
     reason = (
         f"Every logged return is {greatest:.4g}, so the log cannot show how returns vary, or tell candidates "
-        "apart. Give reward_bounds for an interval that still holds."
+        "apart."
     )
-    return [Finding(reason, Verdict.UNRELIABLE, "weights")]
+    advice = "" if any(declared) else " Give reward_bounds for guaranteed bounds, which still hold."
+    return [Finding(reason + advice, Verdict.UNRELIABLE)]
 
 
 def possible_returns(logged: tuple[float, float], survey: Survey, declared: Declared) -> tuple[float, float]:
@@ -103,11 +104,9 @@ def return_limits(
         longest = survey.longest if evident else log.width or np.inf
         implied = bounds_on_return(rewards, gamma, 1, longest)
         low, high = max(low, implied[0]), min(high, implied[1])
-    limit = f", as it does in up to {longest:,} steps" if rewards and not returns and longest < np.inf else ""
-    advice = (
-        "" if np.isfinite([low, high]).all() else " The log shows no time limit: give finite return_bounds."
-    )
-    note = (
-        f"Guaranteed bounds assume that any episode's return lies in [{low:.6g}, {high:.6g}]{limit}.{advice}"
-    )
-    return (low, high), [note]
+    note = f"Guaranteed bounds assume that any episode's return lies in [{low:.6g}, {high:.6g}]"
+    if rewards and not returns and longest < np.inf:
+        note += f", as it does in up to {longest:,} step{'s' * (longest > 1)}"
+    if rewards and np.isfinite(rewards).all() and np.isinf([low, high]).any():
+        note += ". The log shows no time limit: give finite return_bounds"
+    return (low, high), [note + "."]

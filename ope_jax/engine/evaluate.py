@@ -174,11 +174,12 @@ def _estimators(wanted: tuple[Estimator, ...] | None, given: frozenset[str]) -> 
 
 
 def _headlines(chosen: tuple[Estimator, ...], log: ScoredLog) -> tuple[list[str], str | None]:
-    """The estimator preferred for each candidate, and the one that would lead with no Q-model."""
+    """The estimator preferred for each candidate, and the one that needs a model least."""
     names, survey = [each.name for each in chosen if not each.whole], log.survey
     # Where only the last step pays, normalising step by step loses the weight of episodes that drop out.
     final = "wis" in names and not survey.early_rewards and survey.shortest < survey.longest
-    weights_only = ("wis" if final else "wpdis") if "wpdis" in names else None
+    by_weights = ("wis",) if final and "wpdis" in names else ("wpdis", "wis", "pdis", "is", "wdr", "dr")
+    weights_only = next((name for name in by_weights if name in names), None)
     usual = next(name for name in (*HEADLINES, *names) if name in names)
     forced = {k: name for k, name in log.scorer.headline.items() if name in names}
     preferred = [forced.get(k, usual) for k in range(log.count)]

@@ -135,7 +135,8 @@ def _by_quantity(concluded: list[tuple[Plan, Conclusion]], part: str) -> dict:
 def _check_actions(log: ScoredLog, reduced: Reduced) -> tuple[Reduced, list[Finding]]:
     """What the logged actions and propensities say: whether those are wrong, rounded, or leave gaps."""
     counts, logged, sample = log.survey.actions, log.logged_propensities, log.sample
-    some = sample.random_part(min(PROBED_STEPS if counts else ROUNDED_STEPS, PROBED_CELLS // log.count))
+    cells = log.count + ((log.scorer.chooser and log.scorer.chooser.choices) or 0)
+    some = sample.random_part(min(PROBED_STEPS if counts else ROUNDED_STEPS, PROBED_CELLS // cells))
     steps, findings = with_logged_propensities(some.steps), []
     if logged:
         behavior = np.asarray(steps.behavior_logp)[:ROUNDED_STEPS]
@@ -147,7 +148,7 @@ def _check_actions(log: ScoredLog, reduced: Reduced) -> tuple[Reduced, list[Find
     if counts is None or steps.behavior_probs is not None:
         return reduced, findings
     gaps = [*support.counted_gaps(counts, logged, log.origin)]
-    gaps += [] if logged else support.group_gaps(sample.steps, log.origin)
+    gaps += [] if logged else support.unserved_gaps(sample.steps, log.origin)
     chances, more = support.gap_findings(
         gaps, steps, some.candidates, log.scorer.chooser, log.survey.episodes, log.origin
     )

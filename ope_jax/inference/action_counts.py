@@ -12,6 +12,7 @@ from ope_jax.core.verdict import Finding, Verdict
 MAX_CELLS = 2**18  # states x actions; past it, states are pooled
 FALSE_ALARMS = 1e-4
 TOLERATED = 1.03  # times as often as its propensity says, which rounding can cause
+LEAST_CLUSTERS = 10  # to measure how far they share their actions
 LEAST_LOG = -30.0  # keeps 1 / p^2 finite
 
 
@@ -42,9 +43,10 @@ class ActionCounts(NamedTuple):
 
 def count_actions(steps: Steps) -> ActionCounts | None:
     """None unless an action is one whole number. Without propensities, each is taken as 1."""
-    if not is_discrete(steps.actions) or np.asarray(steps.actions).ndim != 1:
+    taken = np.asarray(steps.actions)
+    if taken.ndim != 1 or not (is_discrete(taken) or (taken % 1 == 0).all()):
         return None
-    action, seen = np.asarray(steps.actions).astype(np.int64).clip(-1, MAX_CELLS - 1), steps.observations
+    action, seen = np.clip(taken, -1, MAX_CELLS - 1, dtype=float).astype(np.int64), steps.observations
     pooled = (action < 0) | (action == MAX_CELLS - 1)  # ids too large to count by are left out
     size = int(action.max(initial=0, where=~pooled)) + 1
     by_state = isinstance(seen, np.ndarray) and seen.ndim == 1 and is_discrete(seen)
@@ -60,20 +62,35 @@ def count_actions(steps: Steps) -> ActionCounts | None:
     sums = np.stack(
         [
             np.bincount(2 * cell + (inverse < 2 / TOLERATED), x, 2 * states * size + 2).reshape(-1, 2)
-            for x in (None, weight, implied, implied * np.maximum(inverse - 1, 0) * _dependence(steps))
+            for x in (
+                None,
+                weight,
+                implied,
+                implied * np.maximum(inverse - 1, 0) * _dependence(steps, action + 1),
+            )
         ]
     )
     cells = sums[:, :-1].sum(-1).reshape(-1, states, size)
     return ActionCounts(Counts(*cells), bool(by_state), Counts(*sums.sum(1)))
 
 
-def _dependence(steps: Steps) -> float:
-    """A bound on how much row weights and clusters raise the variance of a count."""
+def _dependence(steps: Steps, action: np.ndarray) -> float:
+    """How much row weights, and clusters that share their actions, may raise the variance of a count."""
     factor = 1.0 if steps.weights is None else float(steps.weights.max())
     if steps.clusters is None:
         return factor
-    sizes = np.unique(steps.clusters, return_counts=True)[1]
-    return factor * float(sizes @ sizes / sizes.sum())
+    _, cluster, episodes = np.unique(steps.clusters, return_inverse=True, return_counts=True)
+    most, sizes = episodes @ episodes / episodes.sum(), np.bincount(cluster, steps.lengths)
+    if len(sizes) < LEAST_CLUSTERS:
+        return factor * most
+    pairs, counts = np.unique(action * len(sizes) + cluster[steps.episode], return_counts=True)
+    (which, where), shares = np.divmod(pairs, len(sizes)), np.bincount(action) / len(action)
+    # Each action's design effect: sum over clusters of (count - share x size)^2, over its binomial value.
+    spread = np.bincount(which, counts * (counts - 2 * shares[which] * sizes[where])) + shares**2 * (
+        sizes @ sizes
+    )
+    effect = divide(spread, len(action) * shares * (1 - shares)).max() if shares.max() < 1 else most
+    return factor * float(np.clip(2 * effect, 1, most))  # doubled, as it is only an estimate
 
 
 def refuted_propensities(counts: ActionCounts) -> list[Finding]:

@@ -52,10 +52,13 @@ def coverage_findings(
     side[is_infinite(reduced.totals[LAST.name].shift[:, 0])] = 0
     if reduced.uncovered is not None:
         side[(side < 0) & (reduced.uncovered > UNCOVERED_UNSUPPORTED)] = 0  # a rule says so already
+    rounded = np.broadcast_to(reduced.weight_slack, side.shape)
     findings = [
         Finding(
             f"Coverage is missing: about {-excess.value[k]:.2g} times an episode it would take an action that "
-            f"the logging policy never, or almost never, takes there. {RESTRICT}",
+            f"the logging policy never, or almost never, takes there. {RESTRICT}"
+            + " Or, if the probabilities were rounded, give them more digits."
+            * bool(rounded[k]),
             Verdict.UNRELIABLE,
             candidate=k,
         )
@@ -64,8 +67,8 @@ def coverage_findings(
     if (side > 0).any():  # no candidate's ratios can be too large if the propensities are right
         k = np.where(side > 0, excess.value, 0).argmax()
         advice = (
-            "Check that they are those of the policy that chose the actions, and that this candidate's "
-            "probabilities are of the logged actions."
+            "Check that they are those of the policy that chose the actions, and that the probabilities "
+            f"of {names[k]} are of the logged actions."
             if logged
             else "Log the true ones."
         )

@@ -217,6 +217,11 @@ def _slack(plan: Plan, reduced: Reduced, measured: Measured, facts: rules.Facts)
         if reduced.uncovered is None
         else facts.uncovered * (reduced.outcomes.greatest - reduced.outcomes.least)
     )
+    if reduced.weight_slack.any():  # rounding that scales every weight cancels only where they are normalised
+        plain = _each(quantities, reduced, lambda rung: not rung.parts[0].normalised)
+        slack = slack + plain * xp.abs(measured.value) * xp.fmin(
+            facts.weight_slack, xp.abs(1 / facts.mean_weight - 1)
+        )
     if reduced.model_error:
         slack = slack + reduced.model_error * measured.stderr
     if UNLOGGED_SHARE not in quantities:

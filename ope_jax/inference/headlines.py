@@ -25,7 +25,7 @@ def settle_headlines(evidence: Evidence, preferred: list[str], weights_only: str
     shown = {name: view.shown_better(view.gains(strict)) for name, view in views.items()}
 
     def headline(k: int, first: str) -> str:
-        second = "wdr" if "wdr" in views and first != "dm" else first
+        second = "wdr" if "wdr" in views else weights_only
         for name in (first, second):
             if shown[name][k]:
                 return name

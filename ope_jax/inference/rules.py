@@ -64,8 +64,8 @@ def _thin(f: Facts, least: float) -> Array:
 
 def _thin_reason(f: Facts) -> str:
     return (
-        f"Its interval rests on only about {max(f.df // 1, 1):.0f} of the episodes ({RELIABLE_DF:.0f} are "
-        "needed): a few large weights or rewards dominate."
+        f"Its interval rests on only about {max(f.df // 1, 1):.0f} of the episodes or clusters "
+        f"({RELIABLE_DF:.0f} are needed): a few large weights or rewards dominate."
     )
 
 

@@ -250,6 +250,9 @@ class Selection:
         """The first few of the ranking that the log does not rule out; always the recommended one."""
         out = np.union1d(self.worse_than_logged, np.setdiff1d(self.usable, self.contenders))
         open_ = self.ranking[~np.isin(self.ranking, out)]
+        # A guess that is below the log's own value is worth trying only for want of anything else.
+        hopeful = self.judged[open_] | (self._gain.value[open_] > 0) | self.evidence.continuing
+        open_ = open_[hopeful] if hopeful.any() else open_
         return self._best_first(open_[np.argsort(open_ != self.recommended, kind="stable")[:SHORTLIST]])
 
     @cached_property

@@ -11,7 +11,7 @@ from ope_jax.models.logged import MOST_LOG_RATIO, log_ratios
 from ope_jax.models.returns import episodic_discounts, to_go
 
 MAX_INPUTS, MAX_ACTIONS = 1024, 64
-PRODUCTS = 2**33  # steps x inputs^2 in a fit
+FITTED_STEPS, PRODUCTS = 2**16, 2**33  # in a fit; the latter is steps x inputs^2
 
 
 class Balance(NamedTuple):
@@ -43,7 +43,7 @@ def check_balance(steps: Steps, logp: np.ndarray, choices: int | None, gamma: fl
     bias = np.nan_to_num(divide(ratios @ (weights * values), ratios @ weights / weights.sum()))
     if not few or state.shape[1] * action.shape[1] > MAX_INPUTS:
         return Balance(bias, np.inf)
-    rows = slice(PRODUCTS // (state.shape[1] * (action.shape[1] + 1) + action.shape[1]) ** 2)
+    rows = _fitted_rows((state.shape[1] + 1) * (action.shape[1] + 1))
     state, action, returns, weights = state[rows], action[rows], returns[rows], weights[rows]
     both = np.hstack([state, action, (state[:, :, None] * action[:, None]).reshape(len(state), -1)])
     advantage = both @ _slopes(both, returns) - state @ _slopes(state, returns)
@@ -51,7 +51,11 @@ def check_balance(steps: Steps, logp: np.ndarray, choices: int | None, gamma: fl
     return Balance(bias, float(weights @ squares / weights[steps.step[rows] == 0].sum()))
 
 
+def _fitted_rows(inputs: int) -> slice:
+    return slice(min(FITTED_STEPS, PRODUCTS // inputs**2))
+
+
 def _slopes(inputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    rows = slice(PRODUCTS // inputs.shape[1] ** 2)
+    rows = _fitted_rows(inputs.shape[1])
     x, y = inputs[rows] - inputs[rows].mean(0, float), targets[rows] - targets[rows].mean()
     return np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T @ y)

@@ -1,26 +1,24 @@
 """Where the log never shows some actions, and how often each candidate would take them there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from ope_jax.core.arrays import divide
 from ope_jax.core.log import Origin
 from ope_jax.core.steps import Steps
 from ope_jax.core.verdict import Finding, Verdict
-from ope_jax.inference.action_counts import ActionCounts
+from ope_jax.inference.action_counts import ActionCounts, Counts
 from ope_jax.inference.rules import RESTRICT, UNCOVERED_UNSUPPORTED
 from ope_jax.models.choices import Chooser
+from ope_jax.models.groups import Condition, members, unserved_groups
 
 # Where every action that was seen was seen this often, one that was not is hardly missing by chance.
 OFTEN = 5
 NO_ROOM = 0.002  # of probability, left over by the actions seen
-FALSE_ALARMS = 1e-3
-MAX_FEATURES, MAX_VALUES, MAX_ACTIONS = 1024, 1024, 64  # that are searched for groups
-MASK_CELLS = 2**22
 
 
 class Gap(NamedTuple):
@@ -33,71 +31,35 @@ class Gap(NamedTuple):
 
 def counted_gaps(counts: ActionCounts, logged: bool, origin: Origin) -> Iterator[Gap]:
     """In the whole log and, given `logged` propensities, where they leave no room for another action."""
-    cells = counts.cells
-    overall = cells.steps.sum(0)
-    if overall.sum() == counts.likeliest.steps.sum() and overall[overall > 0].min() >= OFTEN:
-        yield Gap("anywhere", lambda steps: steps.step >= 0, np.flatnonzero(overall))
+    cells, overall = counts.cells, Counts(*(x.sum(0) for x in counts.cells))
+    seen, counted = np.flatnonzero(overall.steps), overall.steps.sum() == counts.likeliest.steps.sum()
+    closed = counted and (overall.steps[seen].min() >= OFTEN or (logged and _is_full(overall)))
+    if closed:
+        yield Gap("anywhere", lambda steps: steps.step >= 0, seen)
     if not logged:
         return
     yield Gap("where the logged propensity is 1", lambda steps: np.asarray(steps.behavior_logp) > -1e-6, None)
-    full = np.abs(1 - divide(cells.weight, cells.implied).sum(1)) < NO_ROOM
-    full &= ((cells.steps == 0) | (cells.steps >= OFTEN)).all(1) & ((cells.steps == 0) & (overall > 0)).any(1)
-    for state in np.flatnonzero(full & counts.by_state).tolist():
-        yield _group(origin, 0, "=", state, np.flatnonzero(cells.steps[state]))
+    telling = ((cells.steps == 0) & (overall.steps > 0)).any(1) | (not closed)
+    for state in np.flatnonzero(_is_full(cells) & telling & counts.by_state & counted).tolist():
+        yield _gap(origin, [(0, "=", state)], np.flatnonzero(cells.steps[state]))
 
 
-def group_gaps(steps: Steps, origin: Origin) -> Iterator[Gap]:
-    """With no propensities to go by: groups, marked out by one feature, that lack an action beyond chance."""
-    taken, action = np.unique(np.asarray(steps.actions), return_inverse=True)
-    columns = _columns(steps)
-    if not 1 < len(taken) <= MAX_ACTIONS or len(columns) > MAX_FEATURES:
-        return
-    evidence = len(np.unique(steps.units)) / len(steps.lengths)  # a cluster may share one action
-    for index, column in enumerate(columns):
-        groups = list(_groups(column, action, len(taken)))
-        bar = np.log(FALSE_ALARMS / (len(columns) * len(taken) * max(len(groups), 1)))
-        for sign, value, counts, rates in groups:
-            if evidence * counts.sum() * np.log1p(-min(rates[counts == 0].max(initial=0), 0.99)) < bar:
-                yield _group(origin, index, sign, value, taken[counts > 0])
+def _is_full(counts: Counts) -> np.ndarray:
+    """[...] whether the propensities of the actions seen, [..., A], add up to 1."""
+    chances = divide(counts.weight, counts.implied)
+    least = chances.min(-1, initial=2 * NO_ROOM, where=chances > 0)
+    return np.asarray((np.abs(1 - chances.sum(-1)) < least / 2) & (counts.steps.sum(-1) >= 4 * OFTEN))
 
 
-def _group(origin: Origin, feature: int, sign: str, value: Any, seen: np.ndarray) -> Gap:
-    compare = {"=": np.equal, ">": np.greater, "<": np.less}[sign]
-    return Gap(
-        f"where {origin.describe(feature, sign, value)}",
-        lambda steps: compare(_columns(steps)[feature], value),
-        seen,
-    )
+def unserved_gaps(steps: Steps, origin: Origin) -> Iterator[Gap]:
+    """With no propensities to go by: the groups that lack an action beyond chance."""
+    for conditions, seen in unserved_groups(steps):
+        yield _gap(origin, conditions, seen)
 
 
-def _columns(steps: Steps) -> list[np.ndarray]:
-    return [
-        column for leaf in jax.tree.leaves(steps.observations) for column in leaf.reshape(len(leaf), -1).T
-    ]
-
-
-def _groups(
-    column: np.ndarray, action: np.ndarray, size: int
-) -> Iterator[tuple[str, Any, np.ndarray, np.ndarray]]:
-    """A comparison and its value; [A] the actions' counts in that group, and their rates outside it."""
-    order = np.argsort(column)
-    column, action = column[order], action[order]
-    values, starts = np.unique(column, return_index=True)
-    if len(values) <= MAX_VALUES or column.dtype.kind != "f":
-        rates = np.bincount(action, minlength=size) / len(action)
-        for value, start, stop in zip(values, starts, [*starts[1:], len(column)], strict=True):
-            if stop - start >= OFTEN:
-                yield "=", value, np.bincount(action[start:stop], minlength=size), rates
-    if len(values) <= 2:
-        return
-    for sign, x, taken in ((">", column, action), ("<", column[::-1], action[::-1])):
-        # Past an action's last use. The steps just inside tell a sharp edge from a chance that fades.
-        for edge in np.unique([x[np.flatnonzero(taken == each)[-1]] for each in range(size)]):
-            stop = np.flatnonzero(x == edge)[-1] + 1
-            inside = taken[max(2 * stop - len(x), 0) : stop]
-            if stop < len(x):
-                counts = np.bincount(taken[stop:], minlength=size)
-                yield sign, edge, counts, np.bincount(inside, minlength=size) / len(inside)
+def _gap(origin: Origin, conditions: Sequence[Condition], seen: np.ndarray) -> Gap:
+    place = " and ".join(origin.describe(*each) for each in conditions)
+    return Gap(f"where {place}", partial(members, conditions), seen)
 
 
 def gap_findings(
@@ -115,7 +77,7 @@ def gap_findings(
     for k in np.flatnonzero(chances > UNCOVERED_UNSUPPORTED).tolist():
         # The narrowest gap that holds most of it.
         shares = np.array([missed[k, at].sum() for at in rows])
-        i = max(np.flatnonzero(shares >= 0.9 * shares.max()), key=lambda i: (-len(rows[i]), i))
+        i = min(np.flatnonzero(shares >= 0.75 * shares.max()), key=lambda i: len(rows[i]))
         seen = gaps[i].seen
         shown = "one action" if seen is None else origin.name_actions(seen)
         reason = (
@@ -137,7 +99,7 @@ def _missed(
         for gap, at in zip(gaps, rows, strict=True)
         if gap.seen is None or len(gap.seen) < size or not told
     ]
-    if not size or size * len(actions) > MASK_CELLS or not any(len(at) for _, at in wanting):
+    if not size or not any(len(at) for _, at in wanting):
         return missed
     shown = np.ones((len(actions), size), bool)
     for gap, at in wanting:

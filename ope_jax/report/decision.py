@@ -74,7 +74,10 @@ def _shown(selection: Selection) -> list[str]:
             some = f" for {_named(selection, cautious)}" * (len(cautious) < len(better))
             said.append(f"That holds only with caution{some}.")
     elif selection.evidence.continuing:
-        said = ["To compare continuing values with the logging policy, add it as a candidate."]
+        said = [
+            "Continuing values have no baseline in the log. To compare them with the logging policy, "
+            "make it one of the candidates and use report.compare."
+        ]
     elif len(selection.worse_than_logged) == judged:
         said = [f"Shown worse than the logging policy: {_named(selection, selection.usable)}."]
     else:
@@ -113,7 +116,7 @@ def _meanings(assumptions: list[str]) -> str:
 
 def _guess(selection: Selection) -> str:
     rows = selection.shortlist
-    if not len(rows) or len(selection.judged) < 2:
+    if rows.tolist() in ([], [selection.recommended]) or len(selection.judged) < 2:
         return ""
     said = f"Best guess, most promising first: {_named(selection, rows)}."
     if rests_on := sorted({each for k in rows for each in selection.rests_on[k]}):

@@ -1,12 +1,13 @@
 """A report as plain data. Every other form of it is drawn from this one."""
 
 import math
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 
+from ope_jax import __version__
 from ope_jax.core.verdict import Verdict
+from ope_jax.estimators.importance import MEAN_WEIGHT
 from ope_jax.estimators.probes import EXCESS_RATIO, LOGGED, MODEL_GAP
 from ope_jax.inference import rules
 from ope_jax.inference.diagnostics import QUANTILES
@@ -25,7 +26,7 @@ def summarise(selection: Selection, brief: bool = False) -> dict[str, Any]:
     gains = selection.gains(normal_quantile(evidence.confidence))
     return {
         "quantity": f"expected return of an episode, {horizon}, discounted by {evidence.gamma:g}",
-        "version": version("ope-jax"),
+        "version": __version__,
         "log": evidence.origin.log,
         "reward": evidence.origin.reward,
         "features": list(evidence.origin.features),
@@ -91,8 +92,11 @@ def _candidate(selection: Selection, k: int, gains: Difference, brief: bool) -> 
         "diagnostics": {} if brief else _diagnostics(evidence, k),
     }
     if evidence.guaranteed:
-        # A contradiction in the propensities voids the guarantee; missing coverage only widens it.
-        sound = not np.isnan(evidence.estimates.ess[k])
+        # Wrong or rounded propensities void the guarantee; missing coverage only widens it.
+        wrong = any(f.about == "weights" and f.candidate is None for f in evidence.findings_on(k, headline))
+        weights = evidence.measured[MEAN_WEIGHT.name].take(k)
+        inflated = weights.value - 1 > rules.WEIGHT_SIGMAS * weights.stderr + rules.WEIGHT_SLACK
+        sound = not (wrong or inflated or np.isnan(evidence.estimates.ess[k]))
         methods = {
             name: _ends(ends[:, k] if sound else (None, None)) for name, ends in evidence.guaranteed.items()
         }

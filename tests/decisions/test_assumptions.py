@@ -149,6 +149,13 @@ def test_a_biased_estimate_takes_in_an_unbiased_interval_or_is_not_usable():
         assert c["estimates"]["dm"]["rests_on"] == ["model"]
 
 
+@pytest.mark.parametrize("names", [["dm", "wis"], ["is", "dm"], ["mdr", "wis"]])
+def test_weights_earn_their_recommendation_among_any_estimators(names):
+    even = np.full((1, 2), 0.5)
+    task = bandit(np.array([[0.0, 1]]), even, np.array([[[0.2, 0.8]]]), 1000, normal_noise)
+    assert recommendations(summaries(task, 1, estimators=names)) == 1
+
+
 def test_no_reason_blames_a_model_that_was_not_used():
     task, episodes, _ = problem(count=100)
     far = ope.Tabular(np.eye(episodes.actions.max() + 1)[np.zeros((1, 12), int)])

@@ -44,6 +44,14 @@ def test_an_action_that_is_never_logged_is_unsupported(form):
     assert found["verdict"] == "unsupported" and "only actions 0, 1 anywhere" in found["reasons"][0]
 
 
+@pytest.mark.parametrize("dtype", [int, float])
+def test_a_rare_action_does_not_hide_one_that_is_never_logged(dtype):
+    episodes = rows(0, 2500, [0.5, 0.499, 0.001], [0.4, 0.6, 0.5])
+    assert 0 < (episodes.actions == 2).sum() < 5
+    episodes = replace(episodes, actions=episodes.actions.astype(dtype))
+    assert first(episodes, everywhere(episodes, [0.2, 0.75, 0, 0.05]))["verdict"] == "unsupported"
+
+
 def test_restricting_it_as_advised_works():
     assert first(two_of_three(False), ope.Tabular(np.tile([0.3, 0.7, 0], (1, 3, 1))))["verdict"] == "reliable"
 
@@ -76,7 +84,8 @@ def coupons(barred):
         "country": rng.choice(["Chad", "Peru", "Fiji"], 5000, p=[0.5, 0.47, 0.03]),
         "age": rng.uniform(20, 70, 5000),
     }
-    coupon = (rng.random(5000) < 0.4) & ~barred(table)
+    table["old"] = 1 * (table["age"] > 67)
+    coupon = (rng.random(5000) < 0.4) & (barred(table) == 0)
     return table | {
         "action": np.where(coupon, "coupon", "none"),
         "reward": coupon + rng.normal(size=5000),
@@ -90,6 +99,8 @@ def coupons(barred):
         (["country"], lambda x: x["country"] == "Fiji", "country = Fiji"),
         (["age", "country"], lambda x: x["country"] == "Fiji", "country = Fiji"),
         (["age", "country"], lambda x: x["age"] > 68, "age > 6"),
+        (["age", "country"], lambda x: abs(x["age"] - 41) < 1, "age > 39"),
+        (["old", "country"], lambda x: x["old"] & (x["country"] == "Chad"), "old = 1 and country"),
     ],
 )
 def test_a_group_that_never_gets_an_action_is_named(columns, barred, named):
@@ -162,6 +173,21 @@ def test_rounded_probabilities_are_usable(actions, saved):
         assert found["verdict"] == "reliable" and found["value"] == pytest.approx(
             episodes.rewards.sum(1).mean()
         )
+
+
+def test_wrong_propensities_are_found_in_few_clusters_and_void_the_guarantee():
+    episodes = rows(0, 2000, [0.85, 0.1, 0.05], [0.7, 0.3, 0.2], stated=[1 / 3] * 3)
+    uniform = everywhere(episodes, [1 / 3] * 3)
+    assert first(replace(episodes, clusters=np.arange(2000) // 100), uniform)["verdict"] == "unreliable"
+    assert first(episodes, uniform, reward_bounds=(0, 1))["guaranteed"]["lower"] is None
+
+
+def test_rounding_widens_the_estimates_that_it_scales():
+    rewards = np.random.default_rng(0).random((1000, 30))
+    episodes = ope.Episodes(rewards, np.full(1000, 30), np.full((1000, 30), np.log(0.33)))
+    found = first(episodes, ope.Scores(np.full((1, 1000, 30), -np.log(3))), reward_bounds=(0, 1))
+    assert all(e["lower"] < rewards.sum(1).mean() < e["upper"] for e in found["estimates"].values())
+    assert found["estimates"]["is"]["value"] > 19 and found["guaranteed"]["upper"] is None
 
 
 def test_an_exploring_logger_is_not_taken_for_one_with_gaps():
