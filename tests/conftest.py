@@ -4,9 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, max_examples=25, phases=["explicit", "generate"], database=None
-)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
 

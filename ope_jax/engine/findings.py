@@ -9,28 +9,20 @@ from ope_jax.core import censoring
 from ope_jax.core.candidates import Scores
 from ope_jax.core.episodes import Episodes
 from ope_jax.core.errors import InputError
-from ope_jax.core.verdict import COMPLETE_STATE, Finding, unassumed
+from ope_jax.core.verdict import COMPLETE_STATE, unassumed
 from ope_jax.engine import assumptions
 from ope_jax.engine.estimate import reduce_plan
 from ope_jax.engine.passes import Passes
+from ope_jax.engine.propensity_checks import check_actions, check_estimated
 from ope_jax.engine.scored import ScoredLog
 from ope_jax.engine.tally import SAMPLE_CELLS
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.plan import Plan
 from ope_jax.estimators.probes import MODEL_GAP
 from ope_jax.inference import diagnostics
-from ope_jax.inference.action_counts import refuted_propensities, rounding_error
 from ope_jax.inference.estimates import Conclusion, Reduced, conclude
 from ope_jax.inference.evidence import Evidence, Sample, join_samples
-from ope_jax.models import support
-from ope_jax.models.balance import Balance, check_balance
-from ope_jax.models.features import input_width
-from ope_jax.models.logged import with_logged_propensities
-from ope_jax.models.propensities import Propensities
 
-PROBED_STEPS, PROBED_CELLS = 2**14, 2**21  # of the sample on which candidates are checked against gaps
-ROUNDED_STEPS = 512
-BALANCED_CELLS = 2**24
 MARGINAL = unassumed(
     COMPLETE_STATE, "It weights each step by its state alone, whatever led there", "marginal"
 )
@@ -58,10 +50,10 @@ def gather_evidence(
         cut_short=share * (not continuing),
         longest=longest,
     )
-    reduced, findings = _check_actions(log, reduced) if plan.weighted else (reduced, [])
+    reduced, findings = check_actions(log, reduced) if plan.weighted else (reduced, [])
     luck = 0.0
     if propensities := log.scorer.propensities:
-        imbalance, luck = _check_balance(log, propensities)
+        imbalance, luck = check_estimated(log, propensities)
         reduced = reduced._replace(imbalance=imbalance, model_error=propensities.error)
     concluded = [(plan, conclude(plan, reduced, log.gamma, confidence))]
     log.check_scores(np.flatnonzero(~concluded[0][1].facts.finite.all(1)), names)
@@ -130,43 +122,6 @@ def _by_quantity(concluded: list[tuple[Plan, Conclusion]], part: str) -> dict:
         )
         found |= {each.name: type(whole)(*(x[:, i] for x in whole)) for i, each in enumerate(plan.quantities)}
     return found
-
-
-def _check_actions(log: ScoredLog, reduced: Reduced) -> tuple[Reduced, list[Finding]]:
-    """What the logged actions and propensities say: whether those are wrong, rounded, or leave gaps."""
-    counts, logged, sample = log.survey.actions, log.logged_propensities, log.sample
-    cells = log.count + ((log.scorer.chooser and log.scorer.chooser.choices) or 0)
-    some = sample.random_part(min(PROBED_STEPS if counts else ROUNDED_STEPS, PROBED_CELLS // cells))
-    steps, findings = with_logged_propensities(some.steps), []
-    if logged:
-        behavior = np.asarray(steps.behavior_logp)[:ROUNDED_STEPS]
-        rounding = rounding_error(behavior[None], behavior)
-        if log.scorer.chooser is None:  # whole distributions are normalised, which undoes their rounding
-            rounding = rounding + rounding_error(some.candidates.logp[:, :ROUNDED_STEPS], behavior)
-        reduced = reduced._replace(weight_slack=np.expm1(rounding * log.survey.steps / log.survey.episodes))
-        findings += refuted_propensities(counts) if counts else []
-    if counts is None or steps.behavior_probs is not None:
-        return reduced, findings
-    gaps = [*support.counted_gaps(counts, logged, log.origin)]
-    gaps += [] if logged else support.unserved_gaps(sample.steps, log.origin)
-    chances, more = support.gap_findings(
-        gaps, steps, some.candidates, log.scorer.chooser, log.survey.episodes, log.origin
-    )
-    if chances.any():
-        reduced = reduced._replace(
-            uncovered=np.maximum(chances, 0 if reduced.uncovered is None else reduced.uncovered)
-        )
-    return reduced, findings + more
-
-
-def _check_balance(log: ScoredLog, propensities: Propensities) -> Balance:
-    scorer = log.scorer
-    cells = log.count + input_width(log.sample.steps.observations)
-    some = log.sample.random_part(max(BALANCED_CELLS // cells, 1))
-    scores = some.candidates if scorer.chooser is None else scorer.chooser.scores(some.steps, some.candidates)
-    return check_balance(
-        scorer.with_propensities(some.steps), scores.logp, propensities.choices, float(log.gamma)
-    )
 
 
 def _conclude_whole(
