@@ -43,6 +43,10 @@ def run_task(family, number, logs):
     return dict(zip(FIELDS, np.array(found, float).transpose(3, 1, 0, 2), strict=True))
 
 
+def _within(truth, lower, upper, **_):
+    return None if lower is None or upper is None else lower <= truth <= upper
+
+
 def _outcomes(task, report):
     summary = report.to_dict()
     return [
@@ -52,7 +56,7 @@ def _outcomes(task, report):
             *(c["gain"][key] for key in ("lower", "upper")),
             c["name"] in summary["selection"]["better_than_logged"],
             bool(set(task.false) & set(c.get("rests_on", ()))),
-            c["guaranteed"]["lower"] <= truth <= c["guaranteed"]["upper"] if "guaranteed" in c else None,
+            _within(truth, **c["guaranteed"]) if "guaranteed" in c else None,
             c["name"] in summary["selection"]["contenders"],
         ]
         for c, truth in zip(summary["candidates"], task.truth, strict=True)
