@@ -82,7 +82,7 @@ def gap_findings(
         shown = "one action" if seen is None else origin.name_actions(seen)
         reason = (
             f"The log shows only {shown} {gaps[i].place}, and in about {100 * chances[k]:.3g}% of episodes "
-            f"it would take an action that is never logged. {RESTRICT}"
+            f"it would take an action that the logging policy never takes. {RESTRICT}"
         )
         findings.append(Finding(reason, Verdict.UNSUPPORTED, "weights", k))
     return chances, findings

@@ -156,7 +156,7 @@ def test_icu_sepsis_refuses_the_random_policy_and_recovers_near_ones(data, whole
         episodes = replace(episodes, behavior_probs=expert[episodes.observations])
     found = ope.evaluate(ope.Log(episodes), ope.Tabular(policies), gamma=1).to_dict()
     random, *near = found["candidates"]
-    assert random["verdict"] == ("unsupported" if whole_distribution else "unreliable")
+    assert random["verdict"] == "unsupported"
     assert all(each["verdict"] in ("unsupported", "unreliable") for each in random["estimates"].values())
     assert "logging policy never" in " ".join(random["reasons"])
     assert random["name"] in found["selection"]["unjudged"]

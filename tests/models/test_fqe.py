@@ -124,7 +124,10 @@ def test_an_episode_is_scored_by_a_model_that_never_saw_it():
     episodes = replace(episodes, clusters=np.arange(len(episodes.lengths)))  # which fix the folds
     fold = pack(episodes).folds(2, 0)
     episodes = replace(episodes, rewards=fold[:, None].astype(float))
-    v = ope.fit_q(episodes, TWO, gamma=1).score(episodes, TWO).v
+    model = ope.fit_q(episodes, TWO, gamma=1)
+    assert model.fitted.linear.better.all()  # on the other fold, a constant does better
+    model.fitted.linear.better[:] = False
+    v = model.score(episodes, TWO).v
     np.testing.assert_allclose(v[0, :, 0], 1 - fold, atol=0.02)
 
 
