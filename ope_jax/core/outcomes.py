@@ -27,17 +27,23 @@ class Outcomes(NamedTuple):
 
 def outcomes_of(block: Block) -> Outcomes:
     xp, weights = block.xp, block.row_weights
-    shares = divide(weights, weights.sum())[:, None]
+    shares = divide(weights, weights.sum())
 
     def describe(x: Array, discounts: Array) -> tuple[Array, Array]:
-        mean = (shares * x).sum(0)
-        return mean * discounts, (shares * (x - mean) ** 2).sum(0) * discounts**2
+        mean = _average(shares, x)
+        return mean * discounts, _average(shares, (x - mean) ** 2) * discounts**2
 
     parts = describe(block.returns[:, None], 1), describe(block.rewards, block.discounts)
     mean, variance = (xp.concatenate(each) for each in zip(*parts, strict=True))
     least, greatest = (xp.where(weights > 0, block.returns, edge) for edge in (np.inf, -np.inf))
     found = Outcomes(weights.sum(), (weights**2).sum(), mean, variance, least.min(), greatest.max())
     return jax.tree.map(constant, found)
+
+
+def _average(shares: Array, x: Array) -> Array:
+    """A product is several times quicker than a sum, but JAX refuses one along an explicitly sharded axis."""
+    sharded = isinstance(x, jax.Array) and any(jax.typeof(x).sharding.spec)
+    return (shares[:, None] * x).sum(0) if sharded else shares @ x
 
 
 def merge_outcomes(left: Outcomes, right: Outcomes) -> Outcomes:
