@@ -25,12 +25,12 @@ def equal_candidates(seed, count=500, candidates=50, gain=0.0):
         first["name"] in better,
         first["lower"] > logged["upper"],
         highest - 0.5,
-        selection["best"]["value"] - 0.5,
+        (selection["best"] or {"value": np.nan})["value"] - 0.5,
     )
 
 
 def show_selection(logs):
-    wrong, _, _, naive, corrected = np.mean([equal_candidates(seed) for seed in range(logs)], 0)
+    wrong, _, _, naive, corrected = np.nanmean([equal_candidates(seed) for seed in range(logs)], 0)
     _, paired, unpaired, _, _ = np.mean(
         [equal_candidates(seed, 3000, gain=0.02) for seed in range(logs // 10)], 0
     )

@@ -1,5 +1,6 @@
 """What the weights and probes say about each candidate, and the findings that follow."""
 
+from statistics import NormalDist
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from ope_jax.inference.rules import RELIABLE_DF, RESTRICT, UNCOVERED_UNSUPPORTED
 QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
 COVERAGE_SIGMAS = 4.0  # a false alarm here condemns a sound candidate, and there may be hundreds
 MODEL_SIGMAS = 3.0
+FALSE_ALARMS = 2e-4
 
 
 def weight_diagnostics(reduced: Reduced, sample: Sample, episodes: int, longest: int) -> dict[str, Any]:
@@ -49,6 +51,9 @@ def coverage_findings(
     """Missing coverage and wrong propensities, from the ratios of single steps."""
     excess, slack = probes[EXCESS_RATIO.name], WEIGHT_SLACK + np.log1p(reduced.weight_slack)
     side = _side(excess, slack, COVERAGE_SIGMAS) * (reduced.units >= RELIABLE_DF)
+    # One alarm on the high side condemns every candidate, so it allows for their number.
+    strict = max(COVERAGE_SIGMAS, NormalDist().inv_cdf(1 - FALSE_ALARMS / len(names)))
+    side = np.minimum(side, np.maximum(_side(excess, slack, strict), 0))
     side[is_infinite(reduced.totals[LAST.name].shift[:, 0])] = 0
     if reduced.uncovered is not None:
         side[(side < 0) & (reduced.uncovered > UNCOVERED_UNSUPPORTED)] = 0  # a rule says so already
