@@ -1,6 +1,6 @@
 """Log files of any size, in the format that the path's ending names."""
 
-from ope_jax.logs.database import connect, literal
+import duckdb
 
 
 def write_table(path, rows, candidates, horizon=20, shuffled=False, text=False):
@@ -10,9 +10,8 @@ def write_table(path, rows, candidates, horizon=20, shuffled=False, text=False):
     if text:
         episode, action = f"'run-' || ({episode})", f"['up', 'down', 'left', 'right'][{action} + 1]"
     probs = "".join(f", round(0.2 + 0.1 * random(), 4) AS prob_c{k}" for k in range(candidates))
-    connect().execute(
-        f"COPY (SELECT {episode} AS episode, {i} % {horizon} AS step, {action} AS action, "
-        f"round(random(), 4) AS reward, 0.25::DOUBLE AS behavior_prob{probs} FROM range({rows})) "
-        f"TO {literal(str(path))}"
-    )
+    duckdb.sql(
+        f"SELECT {episode} AS episode, {i} % {horizon} AS step, {action} AS action, "
+        f"round(random(), 4) AS reward, 0.25::DOUBLE AS behavior_prob{probs} FROM range({rows})"
+    ).query("log", f"COPY log TO '{path}'")
     return path

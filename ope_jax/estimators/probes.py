@@ -1,6 +1,8 @@
 """Quantities that explain an estimate. They go through the same reduction, and so get standard errors."""
 
-from ope_jax.core.arrays import Array
+import numpy as np
+
+from ope_jax.core.arrays import Array, constant
 from ope_jax.core.block import View
 from ope_jax.core.reduction import ROWS, Part, Term, Weights
 from ope_jax.estimators.doubly_robust import RESIDUAL
@@ -28,8 +30,17 @@ def _unlogged(view: View) -> Array:
 # The share of a continuing value that lies past the end of the log.
 UNLOGGED_SHARE = Estimator("unlogged_share", (Part(LAST, Term("unlogged", _unlogged), normalised=True),))
 
+
+def _residual_sum(view: View) -> Array:
+    discounts = view.block.discounts
+    if view.xp is not np:
+        # With discounts of the candidate's own, XLA works a group's residuals out once rather than twice.
+        discounts = discounts + 0 * constant(view.log_weight.max(0)[0])
+    return view.residuals @ discounts
+
+
 # Its standard error tells how much the residuals vary over the whole log.
-_RESIDUALS = Term("residual_sum", lambda view: view.residuals @ view.block.discounts)
+_RESIDUALS = Term("residual_sum", _residual_sum)
 RESIDUAL_SUM = Estimator("residual_sum", (Part(ROWS, _RESIDUALS, normalised=True),))
 
 # wdr - dm
