@@ -19,9 +19,9 @@ import numpy as np
 from benchmarks import accuracy_peer
 from benchmarks.accuracy_settings import continuous_settings, drawn_settings, named_settings
 from benchmarks.timing import header, row
-from ope_jax.core.verdict import Verdict
-from ope_jax.engine.estimate import estimate_plan, plan_for
+from ope_jax.core.findings import Verdict
 from ope_jax.estimators.registry import ESTIMATORS
+from ope_jax.pure.estimate import estimate_plan, plan_for
 
 FIRST_SEED = 200
 PEER = "SCOPE-RL "

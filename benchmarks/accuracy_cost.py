@@ -10,7 +10,7 @@ import ope_jax as ope
 from benchmarks.timing import best, header, row
 from ope_jax.core.steps import pack
 from ope_jax.estimators.registry import ESTIMATORS, STANDARD
-from ope_jax.models.tabular import fit_tabular
+from ope_jax.models.counts.solution import fit_tabular
 from ope_jax.worlds import catalog
 
 CANDIDATES, EPISODES, STEPS = 32, 10_000, 100

@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from ope_jax.candidates.score import chosen_probs
+from ope_jax.candidates.scores import Scores, Tabular, map_logged
 from ope_jax.core.arrays import log
-from ope_jax.core.candidates import Scores, Tabular, map_logged
-from ope_jax.core.scoring import chosen_probs
 from ope_jax.core.steps import pack
-from ope_jax.engine.scorer import ModelOptions, fit_scorer
-from ope_jax.models.tabular import fit_tabular
+from ope_jax.evaluation.fit_models import fit_scorer
+from ope_jax.models.counts.solution import fit_tabular
+from ope_jax.models.training import ModelOptions
 from ope_jax.worlds import catalog
 from ope_jax.worlds.linear import LinearWorld, linear_policies, linear_world
 from ope_jax.worlds.tabular import TabularWorld

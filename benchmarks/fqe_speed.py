@@ -49,12 +49,12 @@ def in_fresh_process(*args):
 def peer_curves(problem, which, updates):
     """[candidate, report, (seconds, value)]."""
     steps = pack(problem.episodes)
-    clock = (steps.step / steps.lengths.max()).astype(np.float32)
+    time_features = (steps.step / steps.lengths.max()).astype(np.float32)
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/log.npz"
         np.savez(
             path,
-            observations=np.column_stack([steps.observations, clock]),
+            observations=np.column_stack([steps.observations, time_features]),
             actions=steps.actions,
             rewards=steps.rewards.astype(np.float32),
             ends=steps.step == steps.lengths[steps.episode] - 1,

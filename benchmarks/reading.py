@@ -6,7 +6,7 @@ from pathlib import Path
 import ope_jax as ope
 from benchmarks.tables import write_table
 from benchmarks.timing import best, header, row
-from ope_jax.logs.database import connect, literal
+from ope_jax.logs.formats.database import connect, literal
 
 ROWS = 5_000_000
 FORMS = {"in order": {}, "text labels": {"text": True}, "shuffled": {"shuffled": True}}

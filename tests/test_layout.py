@@ -7,16 +7,30 @@ from pathlib import Path
 
 import ope_jax
 
-LAYERS = ["core", "estimators", "inference", "models", "logs", "worlds", "report", "engine", "cli"]
+LAYERS = [
+    "core",
+    "candidates",
+    "estimators",
+    "inference",
+    "pure",
+    "models",
+    "logs",
+    "worlds",
+    "report",
+    "evaluation",
+    "cli",
+]
 PACKAGE = Path(ope_jax.__file__).parent
 
 
 def test_a_folder_imports_only_from_those_before_it():
     assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
-    for path in PACKAGE.glob("*/*.py"):
+    for path in PACKAGE.glob("*/**/*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("ope_jax."):
-                assert LAYERS.index(node.module.split(".")[1]) <= LAYERS.index(path.parent.name), (
+                assert LAYERS.index(node.module.split(".")[1]) <= LAYERS.index(
+                    path.relative_to(PACKAGE).parts[0]
+                ), (
                     path,
                     node.module,
                 )

@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from ope_jax.candidates.policies import Policies
 from ope_jax.core.errors import InputError, suggest
-from ope_jax.core.policies import Policies
-from ope_jax.logs.archives import open_npz
-from ope_jax.logs.files import blame
-from ope_jax.logs.table import natural
+from ope_jax.logs.formats.archives import open_npz
+from ope_jax.logs.formats.files import blame
+from ope_jax.logs.formats.table import natural
 
 
 def load_policies(functions: Sequence[tuple[Path, str]], files: Sequence[Path]) -> tuple[Policies, list[str]]:

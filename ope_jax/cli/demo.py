@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ope_jax.candidates.scores import Tabular
 from ope_jax.cli.output import check_targets, deliver
-from ope_jax.core.candidates import Tabular
 from ope_jax.core.errors import InputError
-from ope_jax.core.verdict import COMPLETE_STATE
-from ope_jax.engine.evaluate import evaluate
+from ope_jax.core.findings import COMPLETE_STATE
+from ope_jax.evaluation.evaluate import evaluate
 from ope_jax.report.text import numbers
 from ope_jax.worlds.catalog import mixtures, random_mdp, random_policy
 from ope_jax.worlds.tabular import TabularWorld

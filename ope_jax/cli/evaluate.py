@@ -18,8 +18,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     # Imported only now, so that a mistake in the settings is answered at once.
     from ope_jax.core.checks import check_gamma
-    from ope_jax.core.log import Log
-    from ope_jax.engine.evaluate import evaluate
+    from ope_jax.evaluation.evaluate import evaluate
+    from ope_jax.logs.log import Log
     from ope_jax.logs.stream import read_or_stream
 
     check_gamma(options["gamma"])

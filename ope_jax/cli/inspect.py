@@ -7,8 +7,8 @@ from typing import Any
 
 from ope_jax.cli.output import show
 from ope_jax.cli.settings import READING, gather, pick
+from ope_jax.logs.formats.table import listing
 from ope_jax.logs.summary import summarize
-from ope_jax.logs.table import listing
 
 
 def run(arguments: argparse.Namespace) -> None:

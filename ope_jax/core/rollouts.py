@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ope_jax.core import censoring
+from ope_jax.core import endings as censoring
 from ope_jax.core.arrays import Array, PyTree, namespace
 from ope_jax.core.checks import check_count
 from ope_jax.core.episodes import PER_STEP, Episodes, require_shape

@@ -1,7 +1,7 @@
 """What the rules that choose among estimators share.
 
-A blend lists its rungs from the most biased to the least, then any gauges: mean weights that get no share,
-but tell how far the standard error of a rung that uses those weights can be believed.
+A blend lists its components from the most biased to the least, then any gauges: mean weights that get no share,
+but tell how far the standard error of a component that uses those weights can be believed.
 """
 
 from ope_jax.core.arrays import Array, divide, namespace
@@ -10,7 +10,7 @@ COLLAPSE = 8.0  # the effective sample size at which a standard error is taken t
 MIN_SIZE = 1e-3
 
 
-def doubt(mean_weight: Array, variance: Array) -> Array:
+def variance_inflation(mean_weight: Array, variance: Array) -> Array:
     """A factor, at least 1, for a variance measured under these weights.
 
     An episode that holds most of a normalised weight is its own mean and shows no spread, so the standard
@@ -22,12 +22,12 @@ def doubt(mean_weight: Array, variance: Array) -> Array:
 
 
 def gap_variances(covariance: Array) -> Array:
-    """[R, R] the variance of the difference between each two rungs."""
+    """[R, R] the variance of the difference between each two components."""
     xp = namespace(covariance)
     own = xp.diagonal(covariance)
     return xp.maximum(own[:, None] + own - 2 * covariance, 0)
 
 
 def only(index: Array, like: Array) -> Array:
-    """Shares that give everything to one rung."""
+    """Shares that give everything to one component."""
     return (namespace(like).arange(len(like)) == index).astype(like.dtype)

@@ -1,10 +1,10 @@
 """The direct method, and its correction by weighted residuals (Jiang & Li 2016; Thomas & Brunskill 2016)."""
 
 from ope_jax.core.arrays import Array
-from ope_jax.core.block import View
-from ope_jax.core.reduction import ROWS, Part, Term
+from ope_jax.estimators.block import View
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.importance import MEAN_WEIGHT, STEP
+from ope_jax.estimators.reduction import ROWS, Term, WeightedMean
 
 
 def _start_value(view: View) -> Array:
@@ -13,11 +13,11 @@ def _start_value(view: View) -> Array:
 
 
 RESIDUAL = Term("residual", lambda view: view.residuals)
-MODEL = Part(ROWS, Term("start", _start_value), normalised=True)  # mean of V(s_0)
+MODEL = WeightedMean(ROWS, Term("start", _start_value), normalised=True)  # mean of V(s_0)
 
 
 def _corrected(name: str, normalised: bool) -> Estimator:
-    parts = MODEL, Part(STEP, RESIDUAL, normalised)
+    parts = MODEL, WeightedMean(STEP, RESIDUAL, normalised)
     return Estimator(name, parts, needs=("behavior_logp", "q"), check=MEAN_WEIGHT)
 
 

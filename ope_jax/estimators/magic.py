@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 
 from ope_jax.core.arrays import Array, divide, namespace, sqrt
-from ope_jax.core.reduction import Part
-from ope_jax.estimators.blending import doubt
+from ope_jax.estimators.blending import variance_inflation
 from ope_jax.estimators.doubly_robust import MODEL, RESIDUAL, WDR
 from ope_jax.estimators.estimator import Blend, Estimator
 from ope_jax.estimators.importance import MEAN_WEIGHT, STEP
+from ope_jax.estimators.reduction import WeightedMean
 
 WEIGHTED_STEPS = (0, 1, 2, 4, 8, 16)  # and then all of them, which is wdr
 BAND = 1.0  # standard errors round wdr, within which a return counts as unbiased
@@ -38,16 +38,16 @@ def simplex_minimum(matrix: Array) -> Array:
 
 def _least_squared_error(values: Array, covariance: Array) -> Array:
     xp = namespace(values)
-    band = BAND * sqrt(doubt(values[-1], covariance[-1, -1]) * covariance[-2, -2])
+    band = BAND * sqrt(variance_inflation(values[-1], covariance[-1, -1]) * covariance[-2, -2])
     gap = values[:-1] - values[-2]
     bias = gap - xp.clip(gap, -band, band)
     return xp.pad(simplex_minimum(covariance[:-1, :-1] + bias * bias[:, None]), (0, 1))
 
 
 def _return(steps: int) -> Estimator:
-    parts = MODEL, Part(STEP, RESIDUAL, normalised=True, steps=steps)
+    parts = MODEL, WeightedMean(STEP, RESIDUAL, normalised=True, steps=steps)
     return Estimator(f"wdr_{steps}", parts, needs=WDR.needs, check=MEAN_WEIGHT, anchor=WDR)
 
 
-_RUNGS = *map(_return, WEIGHTED_STEPS), WDR, MEAN_WEIGHT
-MAGIC = Estimator("magic", blend=Blend(_RUNGS, _least_squared_error), needs=WDR.needs)
+_COMPONENTS = *map(_return, WEIGHTED_STEPS), WDR, MEAN_WEIGHT
+MAGIC = Estimator("magic", blend=Blend(_COMPONENTS, _least_squared_error), needs=WDR.needs)

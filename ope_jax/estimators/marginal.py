@@ -7,12 +7,12 @@ That ratio does not grow with the horizon, but it is right only if the observati
 from functools import partial
 
 from ope_jax.core.arrays import Array, namespace
-from ope_jax.core.block import View
-from ope_jax.core.reduction import Part, Weights
-from ope_jax.core.weights import INFINITE, ZERO, is_infinite, prefix_sum
+from ope_jax.estimators.block import View
 from ope_jax.estimators.doubly_robust import MODEL, RESIDUAL
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.importance import ONE, REWARD
+from ope_jax.estimators.log_weights import INFINITE, ZERO, is_infinite, prefix_sum
+from ope_jax.estimators.reduction import WeightedMean, Weights
 
 
 def _delayed(x: Array, steps: int) -> Array:
@@ -42,13 +42,15 @@ def marginal_weights(memory: int) -> tuple[Weights, Estimator]:
     """The weights of every step, and the mean of the last ones, which should be 1."""
     log, name = partial(_log_weight, memory), f"marginal_{memory}"
     last = Weights(f"last_{name}", lambda view: log(view)[:, -1])
-    return Weights(name, log, per_step=True), Estimator(f"mean_{name}", (Part(last, ONE, normalised=False),))
+    return Weights(name, log, per_step=True), Estimator(
+        f"mean_{name}", (WeightedMean(last, ONE, normalised=False),)
+    )
 
 
 def windowed(name: str, memory: int) -> Estimator:
     """`mdr` at memory 0, and `wdr` once the memory spans the episode."""
     weights, check = marginal_weights(memory)
-    parts = MODEL, Part(weights, RESIDUAL, normalised=True)
+    parts = MODEL, WeightedMean(weights, RESIDUAL, normalised=True)
     return Estimator(name, parts, needs=("behavior_logp", "q", "log_marginal"), check=check)
 
 
@@ -57,7 +59,7 @@ MDR = windowed("mdr", 0)  # dm + sum_t gamma^t sum(m_t delta_t) / sum(m_t)
 # sum_t gamma^t sum(m_t r_t) / sum(m_t). Its standard error leaves out the error of the fitted ratios.
 MIS = Estimator(
     "mis",
-    (Part(MDR.parts[1].weights, REWARD, normalised=True),),
+    (WeightedMean(MDR.parts[1].weights, REWARD, normalised=True),),
     needs=("behavior_logp", "log_marginal"),
     check=MDR.check,
     anchor=MDR,

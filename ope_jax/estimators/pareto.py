@@ -4,10 +4,10 @@ import jax
 import numpy as np
 
 from ope_jax.core.arrays import Array, constant, namespace
-from ope_jax.core.block import View
-from ope_jax.core.reduction import Part, Weights
+from ope_jax.estimators.block import View
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.importance import LAST, MEAN_WEIGHT, RETURN
+from ope_jax.estimators.reduction import WeightedMean, Weights
 
 MIN_TAIL = 5
 DEPTH = 40.0  # log weights further than this below the largest are no part of the tail
@@ -59,5 +59,5 @@ def _smoothed(view: View) -> Array:
         return log_weight + (smooth(fixed, (view.block.rows.lengths > 0).sum()) - fixed)
 
 
-_PART = Part(Weights("smoothed", _smoothed), RETURN, normalised=True)
+_PART = WeightedMean(Weights("smoothed", _smoothed), RETURN, normalised=True)
 PSIS = Estimator("psis", (_PART,), needs=("behavior_logp",), check=MEAN_WEIGHT, whole=True)

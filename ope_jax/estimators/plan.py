@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from ope_jax.candidates.scores import Scores
 from ope_jax.core.arrays import Array, namespace
-from ope_jax.core.candidates import Scores
-from ope_jax.core.reduction import ROWS, Part, Totals, scaled_value
+from ope_jax.estimators.auxiliary import LOGGED, MODEL_GAP, RESIDUAL_SUM, UNLOGGED_SHARE
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.importance import MEAN_WEIGHT
-from ope_jax.estimators.probes import LOGGED, MODEL_GAP, RESIDUAL_SUM, UNLOGGED_SHARE
+from ope_jax.estimators.reduction import ROWS, Totals, WeightedMean, scaled_value
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Plan:
 
     estimators: tuple[Estimator, ...]
     inputs: frozenset[str]  # from `given_inputs`
-    probes: tuple[Estimator, ...] = ()
+    auxiliary: tuple[Estimator, ...] = ()
     kept: tuple[str, ...] = ()  # the quantities whose influence terms are returned, episode by episode
 
     @property
@@ -28,15 +28,23 @@ class Plan:
     @cached_property
     def quantities(self) -> tuple[Estimator, ...]:
         """Everything that gets a value and a standard error, in the order of the kernel's results."""
-        rungs = [rung for estimator in (*self.estimators, *self.probes) for rung in estimator.rungs]
-        anchors = [rung.anchor for rung in rungs if rung.anchor and set(rung.anchor.needs) <= self.inputs]
-        support = [rung.check for rung in (*rungs, *anchors) if rung.check]
+        components = [
+            component
+            for estimator in (*self.estimators, *self.auxiliary)
+            for component in estimator.components
+        ]
+        anchors = [
+            component.anchor
+            for component in components
+            if component.anchor and set(component.anchor.needs) <= self.inputs
+        ]
+        support = [component.check for component in (*components, *anchors) if component.check]
         support += [LOGGED] * ("clusters" in self.inputs)
         if self.weighted:
-            modelled = any("q" in rung.needs for rung in (*rungs, *anchors))
+            modelled = any("q" in component.needs for component in (*components, *anchors))
             support += [MEAN_WEIGHT, *[RESIDUAL_SUM] * modelled]
             support += [UNLOGGED_SHARE, *[MODEL_GAP] * modelled] * ("v_end" in self.inputs)
-        return tuple(dict.fromkeys([*self.estimators, *self.probes, *anchors, *support]))
+        return tuple(dict.fromkeys([*self.estimators, *self.auxiliary, *anchors, *support]))
 
     @property
     def squared(self) -> frozenset[str]:
@@ -48,8 +56,13 @@ class Plan:
         return tuple(estimator for estimator in self.estimators if estimator.blend)
 
     @property
-    def parts(self) -> tuple[Part, ...]:
-        return tuple(part for quantity in self.quantities for rung in quantity.rungs for part in rung.parts)
+    def parts(self) -> tuple[WeightedMean, ...]:
+        return tuple(
+            part
+            for quantity in self.quantities
+            for component in quantity.components
+            for part in component.parts
+        )
 
 
 def given_inputs(behavior_logp: Array | None, scores: Scores, clustered: bool) -> frozenset[str]:
@@ -61,10 +74,10 @@ def given_inputs(behavior_logp: Array | None, scores: Scores, clustered: bool) -
     return frozenset([name for name, array in inputs.items() if array is not None] + ["clusters"] * clustered)
 
 
-def rung_values(estimator: Estimator, totals: Totals, gamma: Array) -> Array:
-    """[..., R] the value of each rung of a blend."""
+def component_values(estimator: Estimator, totals: Totals, gamma: Array) -> Array:
+    """[..., R] the value of each component of a blend."""
     return namespace(totals).stack(
-        [scaled_value(rung.parts, totals, gamma)[0] for rung in estimator.rungs], -1
+        [scaled_value(component.parts, totals, gamma)[0] for component in estimator.components], -1
     )
 
 
@@ -74,5 +87,5 @@ def scaled_value_of(
     """[...] the value in units of exp(log scale), and that log scale."""
     if not estimator.blend:
         return scaled_value(estimator.parts, totals, gamma)
-    value = (rung_values(estimator, totals, gamma) * shares[estimator.name]).sum(-1)
+    value = (component_values(estimator, totals, gamma) * shares[estimator.name]).sum(-1)
     return value, namespace(value).zeros_like(value)

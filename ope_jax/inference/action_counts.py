@@ -6,8 +6,8 @@ import numpy as np
 
 from ope_jax.core.arrays import divide
 from ope_jax.core.checks import is_discrete
+from ope_jax.core.findings import Finding, Verdict
 from ope_jax.core.steps import Steps
-from ope_jax.core.verdict import Finding, Verdict
 
 MAX_CELLS = 2**18  # states x actions; past it, states are pooled
 FALSE_ALARMS = 1e-4

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ope_jax.core.arrays import Array, mix_bits, namespace
-from ope_jax.core.reduction import ROWS, Totals
 from ope_jax.estimators.plan import Plan, scaled_value_of
+from ope_jax.estimators.reduction import ROWS, Totals
 from ope_jax.inference.intervals import normal_quantile
 
 _STEPS = (np.cumsum([exp(-1) / factorial(n) for n in range(10)]) * 2**32).astype(np.uint32)
@@ -35,7 +35,12 @@ def resampled_values(plan: Plan, totals: Totals, shares: dict[str, Array], gamma
     columns = []
     for estimator in plan.estimators:
         value, log_scale = scaled_value_of(estimator, totals, shares, gamma)
-        dividing = {part.weights.name for rung in estimator.rungs for part in rung.parts if part.normalised}
+        dividing = {
+            part.weights.name
+            for component in estimator.components
+            for part in component.parts
+            if part.normalised
+        }
         empty = np.any([totals[name].weight[..., -1] == 0 for name in {ROWS.name, *dividing}], 0)
         columns.append(np.where(empty, np.nan, value * np.exp(log_scale)))
     return np.stack(columns, -1)

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ope_jax.core.reduction import episode_count
-from ope_jax.core.verdict import Finding, Verdict
-from ope_jax.core.weights import is_infinite
+from ope_jax.core.findings import Finding, Verdict
+from ope_jax.estimators.auxiliary import EXCESS_RATIO, MODEL_GAP
 from ope_jax.estimators.importance import LAST, STEP
-from ope_jax.estimators.probes import EXCESS_RATIO, MODEL_GAP
+from ope_jax.estimators.log_weights import is_infinite
+from ope_jax.estimators.reduction import episode_count
 from ope_jax.inference.estimates import Reduced, effective_size
 from ope_jax.inference.evidence import Sample
 from ope_jax.inference.intervals import Measured, interval
@@ -46,10 +46,10 @@ def _side(probe: Measured, slack: float | np.ndarray, sigmas: float) -> np.ndarr
 
 
 def coverage_findings(
-    probes: dict[str, Measured], reduced: Reduced, names: list[str], logged: bool
+    auxiliary: dict[str, Measured], reduced: Reduced, names: list[str], logged: bool
 ) -> list[Finding]:
     """Missing coverage and wrong propensities, from the ratios of single steps."""
-    excess, slack = probes[EXCESS_RATIO.name], WEIGHT_SLACK + np.log1p(reduced.weight_slack)
+    excess, slack = auxiliary[EXCESS_RATIO.name], WEIGHT_SLACK + np.log1p(reduced.weight_slack)
     side = _side(excess, slack, COVERAGE_SIGMAS) * (reduced.units >= RELIABLE_DF)
     # One alarm on the high side condemns every candidate, so it allows for their number.
     strict = max(COVERAGE_SIGMAS, NormalDist().inv_cdf(1 - FALSE_ALARMS / len(names)))
@@ -85,10 +85,10 @@ def coverage_findings(
     return findings
 
 
-def model_findings(probes: dict[str, Measured]) -> list[Finding]:
+def model_findings(auxiliary: dict[str, Measured]) -> list[Finding]:
     """Where the weighted residuals show the direct method to be off."""
-    gap = probes[MODEL_GAP.name]
-    slack = 1e-4 * np.abs(probes["dm"].value) if "dm" in probes else 0
+    gap = auxiliary[MODEL_GAP.name]
+    slack = 1e-4 * np.abs(auxiliary["dm"].value) if "dm" in auxiliary else 0
     return [
         Finding(
             f"The direct method is off by about {-gap.value[k]:+.3g}, going by the weighted estimates. "

@@ -7,9 +7,9 @@ import numpy as np
 from ope_jax.core.arrays import divide
 from ope_jax.core.checks import check_confidence
 from ope_jax.core.errors import InputError
-from ope_jax.core.moments import moments
-from ope_jax.core.verdict import Verdict
-from ope_jax.core.weights import ZERO, is_infinite
+from ope_jax.core.findings import Verdict
+from ope_jax.estimators.log_weights import ZERO, is_infinite
+from ope_jax.estimators.moments import moments
 from ope_jax.inference import intervals, rules
 
 Interval = tuple[np.ndarray, np.ndarray]
@@ -149,14 +149,14 @@ def return_distribution(
     return ReturnDistribution(support, cdf, margin, ess, grade, confidence, weights, places, units)
 
 
-def _margin(cdf: np.ndarray, clock: np.ndarray, ess: np.ndarray, confidence: float) -> np.ndarray:
+def _margin(cdf: np.ndarray, time_features: np.ndarray, ess: np.ndarray, confidence: float) -> np.ndarray:
     """A large-sample bound on the greatest error of `cdf`; with equal weights, Dvoretzky-Kiefer-Wolfowitz.
 
-    The error is a Brownian bridge in `clock`, the running share of the squared weights, plus one normal
+    The error is a Brownian bridge in `time_features`, the running share of the squared weights, plus one normal
     variable times `clock - cdf`, which matters when the large weights sit at one end of the returns.
     """
     bridge = np.sqrt(np.log(2 / (1 - confidence)) / 2)
-    tilt = intervals.normal_quantile(confidence) * np.abs(clock - cdf).max(1)
+    tilt = intervals.normal_quantile(confidence) * np.abs(time_features - cdf).max(1)
     return (bridge + tilt) / np.sqrt(ess)
 
 

@@ -8,15 +8,15 @@ import jax
 import numpy as np
 
 from ope_jax.core.arrays import Array, PyTree, constant, divide, namespace
-from ope_jax.core.moments import Moments
-from ope_jax.core.outcomes import Outcomes
-from ope_jax.core.reduction import ROWS, Sums, Totals
-from ope_jax.core.verdict import Verdict
-from ope_jax.core.weights import is_infinite
+from ope_jax.core.findings import Verdict
+from ope_jax.estimators.auxiliary import LOGGED, MODEL_GAP, RESIDUAL_SUM, UNLOGGED_SHARE
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.importance import LAST, MEAN_WEIGHT
+from ope_jax.estimators.log_weights import is_infinite
+from ope_jax.estimators.moments import Moments
+from ope_jax.estimators.outcomes import Outcomes
 from ope_jax.estimators.plan import Plan, scaled_value_of
-from ope_jax.estimators.probes import LOGGED, MODEL_GAP, RESIDUAL_SUM, UNLOGGED_SHARE
+from ope_jax.estimators.reduction import ROWS, Sums, Totals
 from ope_jax.inference import intervals, rules, unseen
 from ope_jax.inference.intervals import Measured
 from ope_jax.inference.unseen import Leverage
@@ -79,12 +79,14 @@ def conclude(plan: Plan, reduced: Reduced, gamma: Array, confidence: float) -> C
     facts = _facts(plan, reduced, measured, finite)
     lower, upper = intervals.interval(measured, intervals.normal_quantile(confidence))
     if reduced.imbalance is not None:
-        bias = reduced.imbalance[..., None] * _each(quantities, reduced, lambda rung: "q" not in rung.needs)
+        bias = reduced.imbalance[..., None] * _each(
+            quantities, reduced, lambda component: "q" not in component.needs
+        )
         lower, upper = lower - xp.maximum(bias, 0), upper - xp.minimum(bias, 0)
 
     # A biased estimate borrows the interval and the verdict of the unbiased one that is its anchor.
-    def anchor_of(rung: Estimator) -> int:
-        return quantities.index(rung.anchor) if rung.anchor in quantities else -1
+    def anchor_of(component: Estimator) -> int:
+        return quantities.index(component.anchor) if component.anchor in quantities else -1
 
     anchor = _each(quantities, reduced, anchor_of)
     graded, low, high = (xp.take_along_axis(x, anchor, -1) for x in (rules.grade(facts), lower, upper))
@@ -131,15 +133,15 @@ def _measure(plan: Plan, reduced: Reduced, gamma: Array) -> tuple[Measured, Arra
 
 
 def _each(quantities: Sequence[Estimator], reduced: Reduced, of: Callable[[Estimator], PyTree]) -> PyTree:
-    """[..., quantities] `of` each; for a blend, of the most biased rung in use."""
+    """[..., quantities] `of` each; for a blend, of the most biased component in use."""
     xp, shape = namespace(reduced), reduced.moments.unit.shape[:-1]
 
     def chosen(quantity: Estimator) -> PyTree:
-        *rungs, last = quantity.rungs
+        *components, last = quantity.components
         found = of(last)
-        for i, rung in reversed(list(enumerate(rungs))):
+        for i, component in reversed(list(enumerate(components))):
             used = reduced.shares[quantity.name][..., i] > 0
-            found = jax.tree.map(lambda new, old, used=used: xp.where(used, new, old), of(rung), found)
+            found = jax.tree.map(lambda new, old, used=used: xp.where(used, new, old), of(component), found)
         return found
 
     return jax.tree.map(
@@ -166,9 +168,11 @@ def _leverage(plan: Plan, reduced: Reduced, measured: Measured) -> Leverage:
             divide(error**2, outcomes.inverse_size * design_effect) + UNEXPLAINED * variance[False]
         )
 
-    def of(rung: Estimator) -> Leverage:
-        weights = rung.parts[-1].weights.name
-        return Leverage(*shares.get(weights, alike), variance["q" in rung.needs and weights != ROWS.name])
+    def of(component: Estimator) -> Leverage:
+        weights = component.parts[-1].weights.name
+        return Leverage(
+            *shares.get(weights, alike), variance["q" in component.needs and weights != ROWS.name]
+        )
 
     found = _each(quantities, reduced, of)
     if "clusters" not in plan.inputs or not plan.weighted:
@@ -185,10 +189,13 @@ def _facts(plan: Plan, reduced: Reduced, measured: Measured, finite: Array) -> r
     sound = rules.Facts(measured.df, reduced.units)
     fields = "mean_weight", "weight_error", "weightless", "infinite", "uncovered"
 
-    def of(rung: Estimator) -> dict[str, Array]:
+    def of(component: Estimator) -> dict[str, Array]:
         found = [getattr(sound, name) for name in fields]
-        if rung.check:
-            at, sums = quantities.index(rung.check), reduced.totals[rung.check.parts[0].weights.name]
+        if component.check:
+            at, sums = (
+                quantities.index(component.check),
+                reduced.totals[component.check.parts[0].weights.name],
+            )
             found = [
                 xp.where(finite[..., at], measured.value[..., at], np.nan),
                 measured.stderr[..., at],
@@ -196,7 +203,7 @@ def _facts(plan: Plan, reduced: Reduced, measured: Measured, finite: Array) -> r
                 is_infinite(sums.shift[..., -1]),
                 sound.uncovered if reduced.uncovered is None else reduced.uncovered,
             ]
-        return dict(zip(fields, found, strict=True), biased=rung.anchor is not None)
+        return dict(zip(fields, found, strict=True), biased=component.anchor is not None)
 
     return sound._replace(
         **_each(quantities, reduced, of),
@@ -218,7 +225,7 @@ def _slack(plan: Plan, reduced: Reduced, measured: Measured, facts: rules.Facts)
         else facts.uncovered * (reduced.outcomes.greatest - reduced.outcomes.least)
     )
     if reduced.weight_slack.any():  # rounding that scales every weight cancels only where they are normalised
-        plain = _each(quantities, reduced, lambda rung: not rung.parts[0].normalised)
+        plain = _each(quantities, reduced, lambda component: not component.parts[0].normalised)
         slack = slack + plain * xp.abs(measured.value) * xp.fmin(
             facts.weight_slack, xp.abs(1 / facts.mean_weight - 1)
         )

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
-from ope_jax.core.log import Origin
-from ope_jax.core.moments import Moments
-from ope_jax.core.outcomes import Outcomes
-from ope_jax.core.verdict import COMPLETE_STATE, MODEL, NO_CONFOUNDING, Finding, Verdict
+from ope_jax.core.findings import COMPLETE_STATE, MODEL, NO_CONFOUNDING, Finding, Verdict
+from ope_jax.core.origin import Origin
+from ope_jax.estimators.moments import Moments
+from ope_jax.estimators.outcomes import Outcomes
 from ope_jax.estimators.registry import ESTIMATORS
 from ope_jax.inference.bootstrap import Bootstrap
 from ope_jax.inference.estimates import Estimates
@@ -19,7 +19,7 @@ from ope_jax.inference.intervals import Measured
 from ope_jax.inference.rules import RULES, Facts, Rule
 from ope_jax.inference.unseen import Leverage
 
-Shares: TypeAlias = dict[str, dict[str, np.ndarray]]  # by blend and rung, [K]
+Shares: TypeAlias = dict[str, dict[str, np.ndarray]]  # by blend and component, [K]
 
 
 class Sample(NamedTuple):
@@ -82,9 +82,11 @@ class Evidence:
     def concerns(self, finding: Finding, name: str, k: int | slice) -> bool | np.ndarray:
         """Whether the finding is about this estimator, for the candidates `k`."""
         estimator = ESTIMATORS[name]
-        if finding.about == "marginal" and estimator.blend:  # only where such a rung is in use
-            rungs = [rung.name for rung in estimator.rungs if "log_marginal" in rung.needs]
-            return np.any([self.shares[name][rung][k] > 0 for rung in rungs], 0)
+        if finding.about == "marginal" and estimator.blend:  # only where such a component is in use
+            components = [
+                component.name for component in estimator.components if "log_marginal" in component.needs
+            ]
+            return np.any([self.shares[name][component][k] > 0 for component in components], 0)
         # Even the direct method takes its interval from the weights.
         about = {
             "model": "q" in estimator.needs,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ope_jax.core.verdict import Verdict
+from ope_jax.core.findings import Verdict
 from ope_jax.inference import intervals
 from ope_jax.inference.evidence import Evidence
 from ope_jax.inference.selection import Selection

@@ -5,7 +5,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 from ope_jax.core.arrays import Array, constant, divide, namespace, sqrt
-from ope_jax.core.moments import Moments
+from ope_jax.estimators.moments import Moments
 
 
 class Measured(NamedTuple):

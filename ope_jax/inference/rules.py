@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ope_jax.core.arrays import Array, namespace
-from ope_jax.core.verdict import Verdict
+from ope_jax.core.findings import Verdict
 
 RELIABLE_DF = 10.0
 CAUTION_DF = 4.0

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ope_jax.core.arrays import divide
-from ope_jax.core.verdict import Verdict
-from ope_jax.estimators.probes import LOGGED
+from ope_jax.core.findings import Verdict
+from ope_jax.estimators.auxiliary import LOGGED
 from ope_jax.estimators.registry import ESTIMATORS
 from ope_jax.inference import intervals
 from ope_jax.inference.evidence import Evidence

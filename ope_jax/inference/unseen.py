@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ope_jax.core.arrays import Array, constant, divide, namespace, sqrt
-from ope_jax.core.outcomes import Outcomes
-from ope_jax.core.reduction import Sums
+from ope_jax.estimators.outcomes import Outcomes
+from ope_jax.estimators.reduction import Sums
 
 REACH = 6.0  # standard deviations; an outcome further out than this is allowed for in any case
 HEAVY_TAIL = 0.6  # the tail's shape, 1 / Pareto's index; the variance is infinite from 0.5

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from ope_jax.core.log import Log
-from ope_jax.logs.files import blame
+from ope_jax.logs.assemble.packing import Packer
+from ope_jax.logs.formats.files import blame
+from ope_jax.logs.formats.sources import name_of
+from ope_jax.logs.log import Log
 from ope_jax.logs.options import make_options
-from ope_jax.logs.packing import Packer
-from ope_jax.logs.plan import Plan
-from ope_jax.logs.rows import concatenate
 from ope_jax.logs.scan import Scanner
-from ope_jax.logs.sources import name_of
-from ope_jax.logs.survey import Survey
+from ope_jax.logs.schema.profile import Profile
+from ope_jax.logs.schema.rows import concatenate
+from ope_jax.logs.schema.schema import Schema
 
 
 def read(source: Any, **options: Any) -> Log:
@@ -24,12 +24,12 @@ def read(source: Any, **options: Any) -> Log:
     Raises:
         InputError: naming the file, column and row of whatever cannot be right.
     """
-    return read_with_plan(source, options)[0]
+    return read_with_schema(source, options)[0]
 
 
-def read_with_plan(source: Any, options: dict[str, Any]) -> tuple[Log, Plan]:
-    scanner, survey = Scanner(source, make_options(options)), Survey()
-    pieces = list(scanner.pieces(survey))
-    packer = Packer(scanner.plan(survey), source)
+def read_with_schema(source: Any, options: dict[str, Any]) -> tuple[Log, Schema]:
+    scanner, profile = Scanner(source, make_options(options)), Profile()
+    pieces = list(scanner.pieces(profile))
+    packer = Packer(scanner.schema(profile), source)
     with blame(name_of(source)):
-        return packer.close(packer.pack(concatenate(pieces))), packer.plan
+        return packer.close(packer.pack(concatenate(pieces))), packer.schema

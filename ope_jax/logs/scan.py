@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ope_jax.core.errors import InputError
-from ope_jax.logs.database import connect
-from ope_jax.logs.files import blame
-from ope_jax.logs.join import Lookup, joined, load_lookup
-from ope_jax.logs.layout import Layout, find_layout
+from ope_jax.logs.formats.database import connect
+from ope_jax.logs.formats.files import blame
+from ope_jax.logs.formats.join import Lookup, joined, load_lookup
+from ope_jax.logs.formats.sources import name_of, open_table, parts_of
+from ope_jax.logs.formats.table import Request, Table, key, listing
 from ope_jax.logs.options import Options
-from ope_jax.logs.plan import Plan, make_plan
-from ope_jax.logs.rows import Rows, parse, row_place
-from ope_jax.logs.sources import name_of, open_table, parts_of
-from ope_jax.logs.survey import Survey
-from ope_jax.logs.table import Request, Table, key, listing
+from ope_jax.logs.schema.layout import Layout, find_layout
+from ope_jax.logs.schema.profile import Profile
+from ope_jax.logs.schema.rows import Rows, parse, row_place
+from ope_jax.logs.schema.schema import Schema, make_schema
 
 PIECE_VALUES = 2**23  # wide rows make shorter pieces
 
@@ -30,19 +30,19 @@ class Scanner:
     lookup: Lookup | None = None
     notes: tuple[str, ...] = ()
 
-    def pieces(self, survey: Survey | None = None) -> Iterator[Rows]:
-        """Checked rows in the order of the source, each piece added to `survey` first."""
+    def pieces(self, profile: Profile | None = None) -> Iterator[Rows]:
+        """Checked rows in the order of the source, each piece added to `profile` first."""
         anchors = {"reward", "rewards", *map(key, self.options.columns.get("reward") or ())}
         with closing(connect()) as connection:
             for part in parts_of(self.source):
                 with blame(part.name), open_table(connection, part, anchors) as table:
-                    yield from self._read(self._joined(table), survey)
+                    yield from self._read(self._joined(table), profile)
 
-    def plan(self, survey: Survey) -> Plan:
+    def schema(self, profile: Profile) -> Schema:
         with blame(name_of(self.source)):
-            if not survey.rows or self.layout is None:
+            if not profile.rows or self.layout is None:
                 raise InputError("The log is empty: it has no rows.")
-            return make_plan(survey, self.layout, self.options, self.notes)
+            return make_schema(profile, self.layout, self.options, self.notes)
 
     def _joined(self, table: Table) -> Table:
         if self.options.join is None:
@@ -50,7 +50,7 @@ class Scanner:
         self.lookup = self.lookup or load_lookup(table, self.options)
         return joined(table, self.lookup)
 
-    def _read(self, table: Table, survey: Survey | None) -> Iterator[Rows]:
+    def _read(self, table: Table, profile: Profile | None) -> Iterator[Rows]:
         self.notes += tuple(note for note in table.notes if note not in self.notes)
         layout = find_layout(table.columns, self.options.columns)
         if self.layout is None:
@@ -68,8 +68,8 @@ class Scanner:
             if len(next(iter(columns.values()))):
                 place = row_place(columns, self.layout, span.start if span else 0)
                 rows = parse(columns, self.layout, place)
-                if survey is not None:
-                    survey.add(rows, self.layout, place, table.name)
+                if profile is not None:
+                    profile.add(rows, self.layout, place, table.name)
                 del columns, place
                 yield rows
                 del rows  # before the next piece is read

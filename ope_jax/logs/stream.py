@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from ope_jax.core.errors import InputError
-from ope_jax.core.log import Log
-from ope_jax.logs.files import blame
+from ope_jax.logs.assemble.ordering import episode_starts
+from ope_jax.logs.assemble.packing import Packer
+from ope_jax.logs.assemble.sorting import IdWatch, Spill
+from ope_jax.logs.formats.files import blame
+from ope_jax.logs.formats.sources import is_large, name_of
+from ope_jax.logs.formats.values import as_text
+from ope_jax.logs.log import Log
 from ope_jax.logs.options import make_options
-from ope_jax.logs.ordering import episode_starts
-from ope_jax.logs.packing import Packer
 from ope_jax.logs.read import read
-from ope_jax.logs.rows import Rows, concatenate, size, take
 from ope_jax.logs.scan import PIECE_VALUES, Scanner
-from ope_jax.logs.sources import is_large, name_of
-from ope_jax.logs.spill import IdWatch, Spill
-from ope_jax.logs.survey import Survey
-from ope_jax.logs.values import as_text
+from ope_jax.logs.schema.profile import Profile
+from ope_jax.logs.schema.rows import Rows, concatenate, size, take
 
 BATCH_ROWS = 2**20
 
@@ -54,20 +54,22 @@ class Stream:
     """A re-iterable of `Log`s. Together they hold what `read` would give, in the same order."""
 
     def __init__(self, scanner: Scanner, batch_rows: int) -> None:
-        survey, watch = Survey(), IdWatch(batch_rows)
-        for rows in _with_progress(scanner.pieces(survey), "checking"):
+        profile, watch = Profile(), IdWatch(batch_rows)
+        for rows in _with_progress(scanner.pieces(profile), "checking"):
             watch.add(rows)
             del rows
-        self._scanner, self.plan, self._text_ids = scanner, scanner.plan(survey), watch.text
-        self.rows, self.names, self.notes = survey.rows, self.plan.names, self.plan.notes
-        width = sum(map(math.prod, survey.shapes.values())) + sum(map(len, self.plan.observations.categories))
+        self._scanner, self.schema, self._text_ids = scanner, scanner.schema(profile), watch.text
+        self.rows, self.names, self.notes = profile.rows, self.schema.names, self.schema.notes
+        width = sum(map(math.prod, profile.shapes.values())) + sum(
+            map(len, self.schema.observations.categories)
+        )
         self._batch_rows = max(1, min(batch_rows, PIECE_VALUES // width))
         self._spill = None
         if not watch.in_order:
             self._spill = Spill(_with_progress(self._pieces(), "sorting"), watch.boundaries(self._batch_rows))
 
     def __iter__(self) -> Iterator[Log]:
-        packer = Packer(self.plan, self._scanner.source)
+        packer = Packer(self.schema, self._scanner.source)
         held = None  # one batch is held back, so that the last one is known and can carry the closing notes
         for rows in self._spill or _whole_episodes(self._pieces(), self._batch_rows):
             with blame(name_of(self._scanner.source)):

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ope_jax.core.log import Log
 from ope_jax.core.steps import Steps
-from ope_jax.logs.plan import Plan
-from ope_jax.logs.read import read_with_plan
-from ope_jax.logs.sources import is_large
+from ope_jax.logs.formats.sources import is_large
+from ope_jax.logs.log import Log
+from ope_jax.logs.read import read_with_schema
+from ope_jax.logs.schema.schema import Schema
 from ope_jax.logs.stream import stream
 
 RARE = 1e-4  # one such step can outweigh ten thousand others
@@ -76,9 +76,9 @@ def summarize(path: Path, **options: Any) -> dict[str, Any]:
     batches: Any
     if is_large(path):
         batches = stream(path, **options)
-        plan = batches.plan
+        schema = batches.schema
     else:
-        whole, plan = read_with_plan(path, options)
+        whole, schema = read_with_schema(path, options)
         batches = [whole]
     totals = Totals()
     for log in batches:
@@ -90,16 +90,16 @@ def summarize(path: Path, **options: Any) -> dict[str, Any]:
         "steps": totals.spreads["rewards"].count,
         **{name: spreads.get(name) for name in ("lengths", "rewards", "returns", "propensities")},
         "ends": ends if any(ends.values()) else None,
-        "actions": _actions(log, plan) | spreads["actions"] if "actions" in spreads else None,
-        "observations": _observations(log, plan),
+        "actions": _actions(log, schema) | spreads["actions"] if "actions" in spreads else None,
+        "observations": _observations(log, schema),
         "candidates": list(log.names),
-        "columns": {role.replace(":", "_"): list(part.columns) for role, part in plan.layout.parts.items()},
+        "columns": {role.replace(":", "_"): list(part.columns) for role, part in schema.layout.parts.items()},
         "notes": [*log.notes, *totals.warnings()],
     }
 
 
-def _actions(log: Log, plan: Plan) -> dict[str, Any]:
-    space, probs = plan.actions, log.steps.behavior_probs
+def _actions(log: Log, schema: Schema) -> dict[str, Any]:
+    space, probs = schema.actions, log.steps.behavior_probs
     return {
         "discrete": space.discrete,
         "shape": list(np.asarray(log.steps.actions).shape[1:]),
@@ -108,12 +108,12 @@ def _actions(log: Log, plan: Plan) -> dict[str, Any]:
     }
 
 
-def _observations(log: Log, plan: Plan) -> dict[str, Any] | None:
+def _observations(log: Log, schema: Schema) -> dict[str, Any] | None:
     if log.steps.observations is None:
         return None
-    categories = zip(plan.layout.parts["observation"].columns, plan.observations.categories, strict=True)
+    categories = zip(schema.layout.parts["observation"].columns, schema.observations.categories, strict=True)
     return {
-        "states": plan.observations.states,
+        "states": schema.observations.states,
         "shape": list(log.steps.observations.shape[1:]),
         "categories": {name: list(labels) for name, labels in categories if labels},
     }

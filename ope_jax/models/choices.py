@@ -7,21 +7,21 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ope_jax.core.acting import (
+from ope_jax.candidates.bare_arrays import refuse_ambiguous
+from ope_jax.candidates.outputs import (
     Kind,
-    Rows,
+    Situations,
     block_size,
     describe,
     distribution,
     kernel_bandwidth,
     uncovered_mass,
 )
+from ope_jax.candidates.policies import Policies, Policy, map_policies
+from ope_jax.candidates.score import action_probs, check_candidate_shapes, chosen_probs, uncovered_probs
+from ope_jax.candidates.scores import ActionProbs, Scores, Tabular, map_logged
 from ope_jax.core.arrays import Array, log
-from ope_jax.core.candidates import ActionProbs, Scores, Tabular, map_logged
 from ope_jax.core.checks import ROUNDING, require, require_distributions, require_indices, step_place
-from ope_jax.core.outputs import refuse_ambiguous
-from ope_jax.core.policies import Policies, Policy, map_policies
-from ope_jax.core.scoring import action_probs, check_candidate_shapes, chosen_probs, uncovered_probs
 from ope_jax.core.steps import Steps
 from ope_jax.models.features import ActionBasis
 from ope_jax.models.logged import count_choices, take_actions, take_rows
@@ -116,7 +116,7 @@ class Chooser:
         self, steps: Steps, candidates: Any, at: np.ndarray, basis: ActionBasis | None
     ) -> Iterator[tuple[np.ndarray, Choices]]:
         """The choices at the positions `at`, a block at a time. The last block's are padded to full size."""
-        rows = Rows.of(steps)
+        rows = Situations.of(steps)
         size = block_size(rows, len(self.kinds) * (basis.size if basis else self.choices or 1))
         candidates = jax.device_put(candidates) if isinstance(candidates, Policies) else candidates
         for start in range(0, len(at), size):
@@ -172,7 +172,9 @@ def read_probs(logged: Steps, candidates: ActionProbs | Tabular, basis: ActionBa
 
 
 @jax.jit
-def _run(policies: Policies, rows: Rows, bandwidth: Array, basis: ActionBasis | None, key: Array) -> Choices:
+def _run(
+    policies: Policies, rows: Situations, bandwidth: Array, basis: ActionBasis | None, key: Array
+) -> Choices:
     def job(policy: Policy) -> Choices:
         chosen = distribution(policy, rows, bandwidth)
         expected = basis and basis.of_distribution(chosen, jax.random.wrap_key_data(key, impl="threefry2x32"))

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ope_jax.candidates.distributions import Categorical, Deterministic, Gaussian
 from ope_jax.core.arrays import Array, PyTree, namespace
-from ope_jax.core.distributions import Categorical, Deterministic, Gaussian
 from ope_jax.core.errors import InputError
 
 MAX_CATEGORIES = 1024
@@ -49,15 +49,15 @@ class StateCoder:
     """Flattens and standardises any pytree of observations, then appends features of the step."""
 
     columns: list[Column]
-    clock: np.ndarray  # [H, C]; later steps count as the last
+    time_features: np.ndarray  # [H, C]; later steps count as the last
 
     @classmethod
-    def fit(cls, observations: PyTree, clock: np.ndarray) -> "StateCoder":
-        return cls([Column.fit(leaf) for leaf in jax.tree.leaves(observations)], clock)
+    def fit(cls, observations: PyTree, time_features: np.ndarray) -> "StateCoder":
+        return cls([Column.fit(leaf) for leaf in jax.tree.leaves(observations)], time_features)
 
     @property
     def width(self) -> int:
-        return self.clock.shape[1] + sum(len(c.mean) + len(c.categories) for c in self.columns)
+        return self.time_features.shape[1] + sum(len(c.mean) + len(c.categories) for c in self.columns)
 
     def __call__(self, observations: PyTree, step: np.ndarray) -> np.ndarray:
         leaves = jax.tree.leaves(observations)
@@ -65,7 +65,7 @@ class StateCoder:
         if found != expected:
             raise InputError(f"Observations have shapes {found}, but the model was fitted on {expected}.")
         parts = [part for column, leaf in zip(self.columns, leaves, strict=True) for part in column(leaf)]
-        return np.concatenate([*parts, self.clock.take(step, 0, mode="clip")], 1, dtype=np.float32)
+        return np.concatenate([*parts, self.time_features.take(step, 0, mode="clip")], 1, dtype=np.float32)
 
 
 def input_width(observations: PyTree) -> int:
@@ -81,7 +81,7 @@ def steps_left(horizon: int, gamma: float) -> np.ndarray:
     return np.cumsum(gamma ** np.arange(horizon, dtype=np.float64))[::-1]
 
 
-def clock(horizon: int, gamma: float) -> np.ndarray:
+def time_features(horizon: int, gamma: float) -> np.ndarray:
     """[H, 5] features of the step that resolve the start, the middle and the approach of the time limit."""
     step, left = np.arange(horizon), steps_left(horizon, gamma)
     shares = [step / horizon, np.log1p(step) / np.log1p(horizon), left / left[0]]

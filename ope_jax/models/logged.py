@@ -7,8 +7,8 @@ import numpy as np
 
 from ope_jax.core.arrays import Array, PyTree, log
 from ope_jax.core.checks import step_place
+from ope_jax.core.findings import Finding, Verdict
 from ope_jax.core.steps import Steps
-from ope_jax.core.verdict import Finding, Verdict
 
 MOST_LOG_RATIO = 20.0
 

@@ -7,14 +7,14 @@ import numpy as np
 
 from ope_jax.core.checks import require_indices, step_place
 from ope_jax.core.errors import InputError
+from ope_jax.core.findings import NO_CONFOUNDING, Finding, Verdict, unassumed
 from ope_jax.core.steps import Steps
-from ope_jax.core.verdict import NO_CONFOUNDING, Finding, Verdict, unassumed
 from ope_jax.models.calibration import BINS, Forecast, miscalibration
-from ope_jax.models.config import ModelOptions, Training
-from ope_jax.models.counted_q import is_countable
-from ope_jax.models.folds import thinned
+from ope_jax.models.counts.behavior import count_behavior
+from ope_jax.models.counts.q import is_countable
+from ope_jax.models.cross_fitting import thinned
 from ope_jax.models.logged import take_actions
-from ope_jax.models.tabular_behavior import count_behavior
+from ope_jax.models.training import ModelOptions, Training
 
 NETWORK = "a network"
 MAX_CHOICES = 100_000
@@ -66,7 +66,9 @@ def fit_propensities(steps: Steps, choices: int | None, options: ModelOptions) -
             return np.log(take_actions(counted.probs(steps), np.asarray(steps.actions))[:, 0])
 
         return _judged(logp, "counts", choices, [], some, forecast)
-    from ope_jax.models.behavior import fit_network_behavior  # flax and optax load only when they are needed
+    from ope_jax.models.networks.behavior import (
+        fit_network_behavior,  # flax and optax load only when they are needed
+    )
 
     def checked_logp(steps: Steps) -> np.ndarray:
         if choices is not None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ope_jax.core.verdict import ASSUMPTIONS, Verdict
+from ope_jax.core.findings import ASSUMPTIONS, Verdict
 from ope_jax.inference.selection import Selection
 
 LISTED = 5

@@ -10,7 +10,7 @@ from xml.etree.ElementTree import Element, tostring
 
 from matplotlib import style
 
-from ope_jax.core.verdict import Verdict
+from ope_jax.core.findings import Verdict
 from ope_jax.inference.evidence import Evidence
 from ope_jax.report import plots
 from ope_jax.report.decision import heading

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from ope_jax.core.errors import InputError, suggest
-from ope_jax.core.verdict import Verdict
+from ope_jax.core.findings import Verdict
 from ope_jax.inference.evidence import Evidence
 from ope_jax.report import drawing, returns
 from ope_jax.report.drawing import INK, LINES, MARKS, MUTED, Entry, legend, panels

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ope_jax.core.verdict import Verdict
+from ope_jax.core.findings import Verdict
 
 TRUSTED = (str(Verdict.RELIABLE), str(Verdict.CAUTION))
 

@@ -1,6 +1,6 @@
 """Why a candidate got its verdict, and what to do next: the rules and findings that hold of it."""
 
-from ope_jax.core.verdict import Verdict
+from ope_jax.core.findings import Verdict
 from ope_jax.inference import planning
 from ope_jax.inference.evidence import Evidence
 from ope_jax.inference.rules import FEW_EPISODES, Facts

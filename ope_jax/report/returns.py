@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ope_jax.core.errors import InputError
-from ope_jax.core.verdict import Verdict
+from ope_jax.core.findings import Verdict
 from ope_jax.inference.distribution import ReturnDistribution, return_distribution
 from ope_jax.inference.evidence import Evidence
 from ope_jax.report.summary import plain

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ope_jax import __version__
-from ope_jax.core.verdict import Verdict
+from ope_jax.core.findings import Verdict
+from ope_jax.estimators.auxiliary import EXCESS_RATIO, LOGGED, MODEL_GAP
 from ope_jax.estimators.importance import MEAN_WEIGHT
-from ope_jax.estimators.probes import EXCESS_RATIO, LOGGED, MODEL_GAP
 from ope_jax.inference import rules
 from ope_jax.inference.diagnostics import QUANTILES
 from ope_jax.inference.evidence import Evidence
@@ -116,7 +116,9 @@ def _estimate(evidence: Evidence, k: int, name: str) -> dict[str, Any]:
         verdict=str(verdict), reasons=reasons(evidence, k, name), rests_on=evidence.rests_on(k, name)
     )
     if name in evidence.shares:
-        entry["used"] = {rung: shares[k] for rung, shares in evidence.shares[name].items() if shares[k] > 0}
+        entry["used"] = {
+            component: shares[k] for component, shares in evidence.shares[name].items() if shares[k] > 0
+        }
     if name in evidence.bootstrap and numbered:
         drawn = evidence.bootstrap[name][k]
         entry["bootstrap"] = {

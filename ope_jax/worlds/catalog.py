@@ -61,8 +61,8 @@ def graph(horizon: int = 4, slip: float = 0.0) -> TabularWorld:
     size = 2 * horizon + 1
     transition, reward = np.zeros((2, size, 2, size))
     for state in range(size):
-        rung = min((state + 1) // 2, horizon - 1)
-        transition[state, :, 2 * rung + 1 : 2 * rung + 3] = [[1 - slip, slip], [slip, 1 - slip]]
+        component = min((state + 1) // 2, horizon - 1)
+        transition[state, :, 2 * component + 1 : 2 * component + 3] = [[1 - slip, slip], [slip, 1 - slip]]
     reward[:, :, 1::2], reward[:, :, 2::2] = 1, -1
     return TabularWorld(np.eye(size)[0], transition, reward, np.arange(size) >= size - 2, horizon)
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ope_jax.candidates.distributions import Deterministic, Gaussian
+from ope_jax.candidates.policies import Policies
 from ope_jax.core.arrays import Array
-from ope_jax.core.distributions import Deterministic, Gaussian
 from ope_jax.core.episodes import Episodes
-from ope_jax.core.policies import Policies
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from flax.serialization import to_bytes
 
 import ope_jax as ope
 from ope_jax.cli import settings
-from ope_jax.logs import sources
+from ope_jax.logs.formats import sources
 from tests.logs.samples import CSV, figures, random_table
 
 ROOT = Path(__file__).parents[2]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import ope_jax as ope
 from benchmarks.coverage.task import coin_flips, one_step, random_problem, tabular
-from ope_jax.core.keys import Keyer
+from ope_jax.core.episode_keys import Keyer
 from ope_jax.core.steps import pack
 from tests.decisions.logs import USABLE, everywhere, first, misses, rows
 

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 import ope_jax as ope
 from benchmarks.accuracy_settings import LONG, WRONG, Setting, corridor, delayed
-from ope_jax.core.block import Block
-from ope_jax.engine.estimate import estimate_plan, plan_for, rows_of
-from ope_jax.engine.kernel import reduce_candidate
 from ope_jax.estimators import magic, pareto, weight_control
-from ope_jax.estimators.plan import rung_values
+from ope_jax.estimators.block import Block
+from ope_jax.estimators.plan import component_values
 from ope_jax.estimators.registry import ESTIMATORS
+from ope_jax.pure.estimate import estimate_plan, padded_log, plan_for
+from ope_jax.pure.passes import reduce_candidate
 from ope_jax.worlds import catalog
 from tests.reference import random_log
 
@@ -34,9 +34,9 @@ def in_numpy(episodes, scores, gamma=0.9, names=NAMES):
 
 
 def rungs_and_shares(name, episodes, scores, gamma=0.9):
-    block, first = Block(rows_of(episodes, scores, gamma)), jax.tree.map(lambda x: x[0], scores)
+    block, first = Block(padded_log(episodes, scores, gamma)), jax.tree.map(lambda x: x[0], scores)
     totals, shares, _ = reduce_candidate(plan_for(episodes, scores, gamma, [name]), block, first)
-    return rung_values(ESTIMATORS[name], totals, block.rows.gamma), shares[name]
+    return component_values(ESTIMATORS[name], totals, block.rows.gamma), shares[name]
 
 
 def loops(episodes, scores, gamma=0.9):
@@ -75,8 +75,8 @@ def test_every_rung_matches_loops(seed):
     assert found["mdr"][0] == pytest.approx(mdr)
     assert found["mis"][0] == pytest.approx(means(m, r).sum())
     for name, values in expected.items():
-        rungs, shares = rungs_and_shares(name, episodes, scores)
-        np.testing.assert_allclose(rungs[: len(values)], values, err_msg=name)
+        components, shares = rungs_and_shares(name, episodes, scores)
+        np.testing.assert_allclose(components[: len(values)], values, err_msg=name)
         assert shares.min() >= 0 and shares[: len(values)].sum() == pytest.approx(1)
         assert found[name][0] == pytest.approx(shares[: len(values)] @ values)
 
@@ -220,7 +220,7 @@ def test_auto_goes_back_to_wdr_when_the_model_is_wrong():
     poor_q = coins(WRONG, corridor(5, 10), 0.5, 0.7, misfit=True).draw(0)[:2]
     right = coins(LONG, corridor(5, 50), 0.5, 0.8).draw(0)[:2]
     used = [
-        ESTIMATORS["auto"].rungs[rungs_and_shares("auto", *log, 1.0)[1].argmax()].name
+        ESTIMATORS["auto"].components[rungs_and_shares("auto", *log, 1.0)[1].argmax()].name
         for log in (hidden, poor_q, right)
     ]
     assert used == ["wdr", "wdr", "mdr"]

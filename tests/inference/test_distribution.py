@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ope_jax as ope
-from ope_jax.core.weights import INFINITE, ZERO
+from ope_jax.estimators.log_weights import INFINITE, ZERO
 from ope_jax.inference.distribution import return_distribution
 from ope_jax.worlds import catalog
 from tests.reference import random_log, reference

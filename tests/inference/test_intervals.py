@@ -11,11 +11,11 @@ from scipy import stats
 import ope_jax as ope
 from ope_jax.core.arrays import hash_ids
 from ope_jax.core.steps import pack
-from ope_jax.engine import resample
+from ope_jax.evaluation import bootstrap as resample
 from ope_jax.inference import bounds
 from ope_jax.inference.bootstrap import bootstrap_intervals, poisson_counts
 from ope_jax.inference.intervals import normal_quantile, t_quantile
-from tests.engine.test_evaluate import batches, skewed_log
+from tests.evaluation.test_evaluate import batches, skewed_log
 from tests.reference import SEVEN, from_ratios, random_log, reference
 
 

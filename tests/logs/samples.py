@@ -37,7 +37,7 @@ def random_table(seed, episodes=30, longest=6):
     }
 
 
-def rows_of(table, index):
+def padded_log(table, index):
     return {name: column[index] for name, column in table.items()}
 
 

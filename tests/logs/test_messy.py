@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import ope_jax as ope
-from ope_jax.logs import files
+from ope_jax.logs.formats import files
 from tests.logs.samples import CSV, assert_same, contents
 
 HEADER, BODY = CSV.split("\n", 1)

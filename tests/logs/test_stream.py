@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ope_jax as ope
-from ope_jax.logs import sources
+from ope_jax.logs.formats import sources
 from ope_jax.logs.stream import Stream, read_or_stream
-from tests.logs.samples import assert_same, contents, random_table, rows_of
+from tests.logs.samples import assert_same, contents, padded_log, random_table
 
 
 def cut(table, parts):
-    return [rows_of(table, index) for index in np.array_split(np.arange(len(table["reward"])), parts)]
+    return [padded_log(table, index) for index in np.array_split(np.arange(len(table["reward"])), parts)]
 
 
 @given(
@@ -27,11 +27,11 @@ def cut(table, parts):
 def test_batches_hold_what_read_gives(seed, order, parts, batch_rows):
     table, rng = random_table(seed, episodes=15), np.random.default_rng(seed)
     if order in ("shuffled", "text ids"):
-        table = rows_of(table, rng.permutation(len(table["step"])))
+        table = padded_log(table, rng.permutation(len(table["step"])))
     if order == "text ids":
         table["episode"] = np.array([f"e{i}" for i in table["episode"]], object)
     if order == "interleaved":
-        table = rows_of(table, np.argsort(table.pop("step"), kind="stable"))
+        table = padded_log(table, np.argsort(table.pop("step"), kind="stable"))
     if order in ("flags only", "bandit"):
         for name in (
             "episode",

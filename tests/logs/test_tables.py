@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ope_jax as ope
-from tests.logs.samples import assert_same, contents, figures, random_table, rows_of
+from tests.logs.samples import assert_same, contents, figures, padded_log, random_table
 
 BANDIT = {
     "action": [0, 1, 1],
@@ -50,7 +50,7 @@ def test_row_order_and_the_kind_of_id_do_not_matter(seed, shuffled, kind):
     elif kind == "text":
         table["episode"] = np.array([f"run-{i}" for i in table["episode"]])
     table["step"] = table["step"] + seed % 2
-    assert_same(contents(ope.read(rows_of(table, np.argsort(by, kind="stable")))), expected)
+    assert_same(contents(ope.read(padded_log(table, np.argsort(by, kind="stable")))), expected)
 
 
 SAVERS = {
@@ -266,15 +266,15 @@ def test_bad_options_are_named(options, message):
 
 def test_a_second_table_is_joined_by_key():
     table = random_table(3)
-    second = rows_of(
+    second = padded_log(
         {name: table[name] for name in ("episode", "step", "prob_a", "logp_b")}, slice(None, None, -1)
     )
     log = without(table, "prob_a", "logp_b")
     assert_same(contents(ope.read(log, join=second)), contents(ope.read(table)))
     with pytest.raises(ope.InputError, match=r"2 rows have no match.*episode 29"):
-        ope.read(log, join=rows_of(second, slice(2, None)))
+        ope.read(log, join=padded_log(second, slice(2, None)))
     with pytest.raises(ope.InputError, match="1 rows repeat"):
-        ope.read(log, join=rows_of(second, [0, 0, 1]))
+        ope.read(log, join=padded_log(second, [0, 0, 1]))
 
 
 def test_a_second_table_is_joined_by_action_and_context():

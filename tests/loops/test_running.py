@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ope_jax as ope
-from ope_jax.core.candidates import map_logged
-from ope_jax.engine.estimate import estimate_plan
+from ope_jax.candidates.scores import map_logged
+from ope_jax.pure.estimate import estimate_plan
 from tests.reference import SEVEN, random_log, reference, reference_influence
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 import ope_jax as ope
 from ope_jax.core.steps import pack
-from ope_jax.engine.scorer import ModelOptions, fit_scorer
+from ope_jax.evaluation.fit_models import fit_scorer
 from ope_jax.models.calibration import Forecast, miscalibration
+from ope_jax.models.training import ModelOptions
 from ope_jax.worlds.catalog import random_mdp, random_policy
 from ope_jax.worlds.linear import linear_policies, linear_world
 

@@ -12,10 +12,12 @@ from hypothesis import strategies as st
 
 import ope_jax as ope
 from ope_jax.core.steps import pack
-from ope_jax.engine.scorer import ModelOptions, fit_scorer
-from ope_jax.models import folds, trainer
-from ope_jax.models.features import ActionBasis, StateCoder, clock
-from ope_jax.models.returns import to_go
+from ope_jax.evaluation.fit_models import fit_scorer
+from ope_jax.models import cross_fitting as folds
+from ope_jax.models.features import ActionBasis, StateCoder, time_features
+from ope_jax.models.networks import trainer
+from ope_jax.models.networks.targets import to_go
+from ope_jax.models.training import ModelOptions
 from ope_jax.worlds.catalog import random_mdp, random_policy
 from ope_jax.worlds.linear import linear_policies, linear_world
 
@@ -215,5 +217,5 @@ def test_to_go_matches_a_loop(seed, size):
 @given(st.floats(1e-6, 1e6), st.floats(-1e3, 1e3))
 def test_inputs_ignore_units(scale, shift):
     seen, step = np.random.default_rng(0).standard_cauchy((50, 2)), np.zeros(50, int)
-    coded = [StateCoder.fit(x, clock(1, 1))(x, step) for x in (seen, (seen + shift) * scale)]
+    coded = [StateCoder.fit(x, time_features(1, 1))(x, step) for x in (seen, (seen + shift) * scale)]
     np.testing.assert_allclose(*coded, atol=1e-4)

@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ope_jax as ope
-from ope_jax.core.acting import CPU_BLOCK, kernel_bandwidth
+from ope_jax.candidates.outputs import CPU_BLOCK, kernel_bandwidth
 from ope_jax.core.steps import pack
-from ope_jax.engine.scorer import ModelOptions, fit_scorer
+from ope_jax.evaluation.fit_models import fit_scorer
+from ope_jax.models.training import ModelOptions
 
 N, H, A = 6, 4, 3
 LENGTHS = np.array([4, 1, 3, 2, 4, 1])

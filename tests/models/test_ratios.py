@@ -3,8 +3,8 @@ import pytest
 
 from ope_jax.core.steps import pack
 from ope_jax.models.choices import Chooser
-from ope_jax.models.config import ModelOptions
-from ope_jax.models.ratios import effective_shares, fit_state_ratios, past_ratios
+from ope_jax.models.networks.ratios import effective_shares, fit_state_ratios, past_ratios
+from ope_jax.models.training import ModelOptions
 from ope_jax.worlds.linear import linear_policies, linear_world
 
 WORLD = linear_world(2, horizon=15)

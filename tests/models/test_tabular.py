@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from ope_jax.core.episodes import Episodes
 from ope_jax.core.errors import InputError
+from ope_jax.core.findings import Verdict
 from ope_jax.core.steps import pack
-from ope_jax.core.verdict import Verdict
-from ope_jax.models import tabular
-from ope_jax.models.tabular import HIDDEN_STATE, TOO_SMALL, fit_tabular
-from ope_jax.models.tabular_behavior import count_behavior
-from ope_jax.models.tabular_sparse import Links
+from ope_jax.models.counts import solution as tabular
+from ope_jax.models.counts.behavior import count_behavior
+from ope_jax.models.counts.solution import HIDDEN_STATE, TOO_SMALL, fit_tabular
+from ope_jax.models.counts.sparse import Links
 from ope_jax.worlds import catalog
 
 

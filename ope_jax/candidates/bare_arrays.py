@@ -1,0 +1,78 @@
+"""Reading a policy's bare array, which could hold logits or probabilities. No guess is made from its values."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ope_jax.candidates.distributions import Categorical, floats
+from ope_jax.candidates.policies import Policies, Policy, map_policies
+from ope_jax.core.arrays import Array, PyTree
+from ope_jax.core.errors import InputError
+
+NEAR_ONE = 0.2  # a row of probabilities may have been rounded or clipped
+RESHAPING = {"broadcast_in_dim", "convert_element_type", "reshape"}
+
+
+def read_array(policy: Policy, observations: PyTree, output: Array) -> Categorical:
+    """Probabilities if its code normalises them; else logits, or NaN if they look like probabilities."""
+    if _is_normalised(policy, observations):
+        return Categorical(probs=output)
+    return Categorical(jnp.where(_looks_normalised(output), jnp.nan, floats(output)))
+
+
+def refuse_ambiguous(policies: Policies, observations: PyTree) -> None:
+    """Name the first candidate whose array `read_array` would not read."""
+    if (ambiguous := np.asarray(_ambiguous(policies, observations))).any():
+        raise InputError(
+            f"Candidate {ambiguous.argmax()} returns rows that are not negative and sum to about 1, so they could "
+            "be probabilities or logits. Return ope.Categorical(probs=...) or ope.Categorical(logits=...)."
+        )
+
+
+@jax.jit
+def _ambiguous(policies: Policies, observations: PyTree) -> Array:
+    def job(policy: Policy) -> Array:
+        output = policy(observations)
+        bare = isinstance(output, (jax.Array, np.ndarray)) and not _is_normalised(policy, observations)
+        return _looks_normalised(output) if bare else jnp.zeros((), bool)
+
+    return map_policies(job, policies)
+
+
+def _looks_normalised(output: Array) -> Array:
+    """Most rows, that is: a few logits do by chance. Equal entries mean the same either way."""
+    rows = jnp.atleast_2d(floats(output))
+    telling = rows.max(-1) > rows.min(-1)
+    alike = telling & (rows.min(-1) >= 0) & (jnp.abs(rows.sum(-1) - 1) <= NEAR_ONE)
+    return 2 * alike.sum() > telling.sum()
+
+
+def _is_normalised(policy: Policy, observations: PyTree) -> bool:
+    """Whether its last act is to divide rows by their own sums, as a softmax does."""
+    jaxpr = jax.make_jaxpr(lambda seen: policy(seen))(observations).jaxpr
+    jaxpr, last = _source(jaxpr, jaxpr.outvars[0])
+    if last is None or last.primitive.name != "div":
+        return False
+    top, total = (_source(jaxpr, each)[1] for each in last.invars)
+    summed = total is not None and total.primitive.name == "reduce_sum"
+    return (
+        summed
+        and tuple(total.params["axes"]) == (last.outvars[0].aval.ndim - 1,)
+        and _source(jaxpr, total.invars[0])[1] is top
+    )
+
+
+def _source(jaxpr: Any, variable: Any) -> tuple[Any, Any]:
+    """The equation that computes `variable`, past reshapes and into calls, and the jaxpr that holds it."""
+    equation = next((each for each in jaxpr.eqns if any(out is variable for out in each.outvars)), None)
+    if equation is None:
+        return jaxpr, None
+    if equation.primitive.name in RESHAPING:
+        return _source(jaxpr, equation.invars[0])
+    inner = equation.params.get("call_jaxpr", equation.params.get("jaxpr"))
+    if inner is None:
+        return jaxpr, equation
+    inner = getattr(inner, "jaxpr", inner)
+    return _source(inner, inner.outvars[equation.outvars.index(variable)])

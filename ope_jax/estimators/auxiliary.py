@@ -1,0 +1,54 @@
+"""Quantities that explain an estimate. They go through the same reduction, and so get standard errors."""
+
+import numpy as np
+
+from ope_jax.core.arrays import Array, constant
+from ope_jax.estimators.block import View
+from ope_jax.estimators.doubly_robust import RESIDUAL
+from ope_jax.estimators.estimator import Estimator
+from ope_jax.estimators.importance import LAST, RETURN, STEP
+from ope_jax.estimators.reduction import ROWS, Term, WeightedMean, Weights
+
+LOG_RATIO_CAP = 40.0  # keeps the sum finite; no log can balance a ratio this large anyway
+
+
+def _excess(view: View) -> Array:
+    ratios = view.xp.exp(view.xp.minimum(view.log_ratio, LOG_RATIO_CAP))
+    return (ratios - 1) @ view.xp.ones_like(view.block.discounts)
+
+
+# Each ratio has mean 1 less the candidate's chance of an action that is never logged. Single steps have far
+# lighter tails than their product, so this tells missing coverage from bad luck where the mean weight cannot.
+EXCESS_RATIO = Estimator("excess_ratio", (WeightedMean(ROWS, Term("excess", _excess), normalised=True),))
+
+
+def _unlogged(view: View) -> Array:
+    rows = view.block.rows
+    return view.xp.where((view.scores.v_end != 0) & (rows.lengths > 0), rows.gamma**rows.lengths, 0)
+
+
+# The share of a continuing value that lies past the end of the log.
+UNLOGGED_SHARE = Estimator(
+    "unlogged_share", (WeightedMean(LAST, Term("unlogged", _unlogged), normalised=True),)
+)
+
+
+def _residual_sum(view: View) -> Array:
+    discounts = view.block.discounts
+    if view.xp is not np:
+        # With discounts of the candidate's own, XLA works a group's residuals out once rather than twice.
+        discounts = discounts + 0 * constant(view.log_weight.max(0)[0])
+    return view.residuals @ discounts
+
+
+# Its standard error tells how much the residuals vary over the whole log.
+_RESIDUALS = Term("residual_sum", _residual_sum)
+RESIDUAL_SUM = Estimator("residual_sum", (WeightedMean(ROWS, _RESIDUALS, normalised=True),))
+
+# wdr - dm
+MODEL_GAP = Estimator("model_gap", (WeightedMean(STEP, RESIDUAL, normalised=True),))
+
+_AS_LOGGED = Weights("logged", lambda view: view.block.log_logged_weights)
+LOGGED = Estimator(
+    "logged", (WeightedMean(_AS_LOGGED, RETURN, normalised=True),)
+)  # the logging policy's own value

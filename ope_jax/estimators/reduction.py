@@ -1,0 +1,213 @@
+"""The one weighted reduction behind every estimator.
+
+An estimator is a sum of `WeightedMean`s, each a discounted sum over columns of a weighted mean of terms. The first
+pass takes `Sums` down each column; they merge across blocks, devices and hosts, and give the value. The
+second pass, given the merged sums, takes each episode's influence on that value (the delta method).
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from ope_jax.core.arrays import Array, constant, divide, namespace
+from ope_jax.estimators.block import View
+from ope_jax.estimators.log_weights import ZERO, log_discounts
+
+
+class Weights(NamedTuple):
+    name: str
+    log: Callable[[View], Array]  # [N, >= H] if `per_step`, else [N]; row weights included
+    per_step: bool = False
+
+
+class Term(NamedTuple):
+    name: str
+    values: Callable[[View], Array]  # [N, H] or [N], as its weights; finite, and 0 after an episode's end
+
+
+class WeightedMean(NamedTuple):
+    weights: Weights
+    term: Term
+    normalised: bool  # divide by the sum of the weights, else by the number of episodes
+    steps: int | None = None  # only the first so many columns
+
+
+class Sums(NamedTuple):
+    """Sums down each column [..., C], of weights divided by exp(shift)."""
+
+    shift: Array
+    weight: Array
+    terms: dict[str, Array]  # of weight * term
+    square: Array | None = None  # of weight^2
+
+
+Totals: TypeAlias = dict[str, Sums]  # by the name of the weights
+
+ROWS = Weights("rows", lambda view: view.block.log_row_weights)
+
+
+class Reducer:
+    """One candidate's shifted weights and weighted terms on one block, each computed once."""
+
+    def __init__(self, view: View) -> None:
+        self.view, self.xp = view, view.xp
+        self._weights: dict[str, tuple[Array, Array]] = {}
+        self._products: dict[tuple[str, str], Array] = {}
+
+    def weights(self, weights: Weights) -> tuple[Array, Array]:
+        """The shift [C], and the weights [N, >= C] with each column's largest at 1."""
+        if weights.name not in self._weights:
+            log = weights.log(self.view)
+            log = log if weights.per_step else log[:, None]
+            # The floor keeps a column of zero weights at zero.
+            shift = constant(self.xp.maximum(log.max(0), ZERO / 10))
+            self._weights[weights.name] = shift[: self.view.block.width], self.xp.exp(log - shift)
+        return self._weights[weights.name]
+
+    def product(self, part: WeightedMean) -> Array:
+        """[N, C] weight * term."""
+        key = part.weights.name, part.term.name
+        if key not in self._products:
+            shift, weight = self.weights(part.weights)
+            term = part.term.values(self.view)
+            self._products[key] = weight[:, : len(shift)] * (term if part.weights.per_step else term[:, None])
+        return self._products[key]
+
+    def totals(
+        self, parts: Iterable[WeightedMean], squared: Iterable[str] = (), counts: Array | None = None
+    ) -> Totals:
+        """The first pass. With `counts` [B, N], of B resamples at once."""
+
+        def down(x: Array) -> Array:
+            # A product with ones would do, but it adds in sequence and loses float32 digits.
+            return x.sum(0) if counts is None else counts @ x
+
+        totals: Totals = {}
+
+        def sums_of(weights: Weights) -> Sums:
+            if weights.name not in totals:
+                shift, weight = self.weights(weights)
+                square = down(self._squared(weight))[..., : len(shift)] if weights.name in squared else None
+                totals[weights.name] = Sums(shift, down(weight)[..., : len(shift)], {}, square)
+            return totals[weights.name]
+
+        sums_of(ROWS)
+        for part in parts:
+            terms = sums_of(part.weights).terms
+            if part.term.name not in terms:
+                terms[part.term.name] = down(self.product(part))
+        return totals
+
+    def _squared(self, weight: Array) -> Array:
+        xp = self.xp
+        if xp is np:
+            return weight * weight
+        # Neither step changes a value. The minimum stops XLA from turning exp(x) * exp(x) into a second exp, and
+        # the choice from fusing the product into a slow kind of sum.
+        return xp.where(weight == 0, 0, weight * xp.minimum(weight, 2))
+
+    def influence(self, parts: Iterable[WeightedMean], totals: Totals) -> Array:
+        """The second pass: [N] each episode's influence on the value, in units of exp(`log_scale`)."""
+        parts = tuple(parts)
+        scale = log_scale(parts, totals, self.view.block.rows.gamma)
+        return sum(self._influence(part, totals, scale) for part in parts)
+
+    def _influence(self, part: WeightedMean, totals: Totals, scale: Array) -> Array:
+        xp, block, sums = self.xp, self.view.block, totals[part.weights.name]
+        shift, weight = self.weights(part.weights)
+        width, whole = len(shift), len(sums.shift)
+        factor = _factor(part, totals, block.rows.gamma, scale)
+        # The log may run on past this block's last column, where its episodes keep their last weight.
+        local = factor * xp.exp(xp.pad(shift, (0, whole - width), mode="edge") - sums.shift)
+        own = self.product(part) @ local[:width]
+        if not part.normalised:
+            value = (factor * sums.terms[part.term.name]).sum()
+            return own - block.row_weights * divide(value, episode_count(totals))
+        expected = local * divide(sums.terms[part.term.name], sums.weight)
+        if whole > width:
+            expected = xp.concatenate([expected[: width - 1], expected[width - 1 :].sum(keepdims=True)])
+        return own - weight @ xp.pad(expected, (0, weight.shape[1] - width))
+
+
+def episode_count(totals: Totals) -> Array:
+    """[...] the sum of the row weights."""
+    rows = totals[ROWS.name]
+    return (rows.weight * namespace(rows).exp(rows.shift))[..., 0]
+
+
+def log_scale(parts: Iterable[WeightedMean], totals: Totals, gamma: Array) -> Array:
+    """[...] the log of a unit in which unnormalised sums cannot overflow."""
+    xp = namespace(totals)
+    scale = xp.zeros_like(totals[ROWS.name].shift[..., 0])
+    for part in parts:
+        if not part.normalised:
+            shift = totals[part.weights.name].shift
+            scale = xp.maximum(scale, (shift + _log_discounts(part, gamma, shift.shape[-1])).max(-1))
+    return constant(scale)
+
+
+def scaled_value(parts: Iterable[WeightedMean], totals: Totals, gamma: Array) -> tuple[Array, Array]:
+    """[...] the estimate in units of exp(`log_scale`), and that log."""
+    parts = tuple(parts)
+    scale = log_scale(parts, totals, gamma)
+    each = (
+        _factor(part, totals, gamma, scale) * totals[part.weights.name].terms[part.term.name]
+        for part in parts
+    )
+    return sum(columns.sum(-1) for columns in each), scale
+
+
+def _log_discounts(part: WeightedMean, gamma: Array, width: int) -> Array:
+    logs = log_discounts(gamma, width)
+    return logs if part.steps is None else namespace(logs).where(np.arange(width) < part.steps, logs, ZERO)
+
+
+def _factor(part: WeightedMean, totals: Totals, gamma: Array, scale: Array) -> Array:
+    """[..., C] what each column's sum is multiplied by; 0 under a zero denominator."""
+    xp, sums = namespace(totals), totals[part.weights.name]
+    discounts = _log_discounts(part, gamma, sums.shift.shape[-1])
+    if part.normalised:
+        return divide(xp.exp(discounts - scale[..., None]), sums.weight)
+    return divide(xp.exp(sums.shift + discounts - scale[..., None]), episode_count(totals)[..., None])
+
+
+def merge_totals(left: Totals, right: Totals) -> Totals:
+    """The sums of two sets of episodes together, whatever their horizons."""
+    return {name: _merge(left[name], right[name]) for name in left}
+
+
+def widen_totals(totals: Totals, width: int, per_step: Collection[str]) -> Totals:
+    """With at least `width` columns under the weights named in `per_step`. No value changes."""
+    return {name: _widen(sums, width) if name in per_step else sums for name, sums in totals.items()}
+
+
+def _merge(left: Sums, right: Sums) -> Sums:
+    xp = namespace(left, right)
+    width = max(left.shift.shape[-1], right.shift.shape[-1])
+    left, right = _widen(left, width), _widen(right, width)
+    shift = xp.maximum(left.shift, right.shift)
+    a, b = xp.exp(left.shift - shift), xp.exp(right.shift - shift)
+    return Sums(
+        shift,
+        a * left.weight + b * right.weight,
+        {name: a * left.terms[name] + b * right.terms[name] for name in left.terms},
+        None if left.square is None else a * a * left.square + b * b * right.square,
+    )
+
+
+def _widen(sums: Sums, width: int) -> Sums:
+    """Later columns, in which these episodes have ended: weights stay, terms are 0."""
+    extra = width - sums.shift.shape[-1]
+    if extra <= 0:
+        return sums
+
+    def pad(x: Array, mode: str) -> Array:
+        return namespace(x).pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)], mode=mode)
+
+    return Sums(
+        pad(sums.shift, "edge"),
+        pad(sums.weight, "edge"),
+        {name: pad(x, "constant") for name, x in sums.terms.items()},
+        None if sums.square is None else pad(sums.square, "edge"),
+    )

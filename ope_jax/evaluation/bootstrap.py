@@ -1,0 +1,73 @@
+"""The bootstrap's passes: the first pass again, with each episode counted a random number of times."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from ope_jax.candidates.scores import Scores
+from ope_jax.core.arrays import Array, PyTree, device_float, hash_ids
+from ope_jax.estimators.block import Block, View
+from ope_jax.estimators.plan import Plan
+from ope_jax.estimators.reduction import Reducer
+from ope_jax.evaluation.dispatch import run
+from ope_jax.evaluation.reduction import merged_totals
+from ope_jax.evaluation.scoring import ScoredLog
+from ope_jax.evaluation.tiles import Tile
+from ope_jax.inference.bootstrap import Bootstrap, bootstrap_intervals, poisson_counts, resampled_values
+from ope_jax.inference.evidence import Evidence
+
+COUNT_CELLS = 2**24  # draws x episodes in a tile
+SUM_CELLS = 2**22  # draws x candidates x steps in a pass
+LEAST_DRAWS = 16
+
+_compiled_counts = jax.jit(poisson_counts, static_argnums=2)
+
+
+def bootstrap_all(
+    log: ScoredLog, plan: Plan, shares: dict[str, Array], evidence: Evidence, draws: int
+) -> dict[str, list[Bootstrap]]:
+    """By estimator, then candidate."""
+    values = resample(log, plan, shares, draws)
+    return {
+        each.name: [
+            bootstrap_intervals(
+                values[k, :, i], value, evidence.measured[each.name].skew[k], evidence.confidence
+            )
+            for k, value in enumerate(evidence.estimates.value[each.name])
+        ]
+        for i, each in enumerate(plan.estimators)
+    }
+
+
+def resample(log: ScoredLog, plan: Plan, shares: dict[str, Array], draws: int) -> Array:
+    """[K, draws, estimators] values on resamples that all candidates share; NaN where one is 0 / 0."""
+    plan = replace(plan, auxiliary=(), kept=())
+    passes = -(-draws // max(LEAST_DRAWS, SUM_CELLS // (log.count * log.census.longest)))
+    size = -(-draws // passes)
+    seed, values = log.options.seed, []
+    for first in range(0, draws, size):
+        salts = hash_ids(np.arange(first, first + size), seed + 2)
+
+        def counts(tile: Tile, salts: np.ndarray = salts) -> Array:
+            units = hash_ids(tile.per_episode(tile.steps.units, np.int64), seed + 3)
+            if not tile.compiled:
+                return poisson_counts(salts, units, np.float64)
+            return _compiled_counts(salts, units, device_float())
+
+        jobs = log.jobs("bootstrap", max(1, COUNT_CELLS // size), counts)
+        values.append(
+            resampled_values(plan, merged_totals(log, run(_counted, plan, jobs)), shares, log.gamma)
+        )
+    return np.concatenate(values, 1)[:, :draws]
+
+
+def _counted(plan: Plan, block: Block, scores: Scores, _: None, counts: Array) -> PyTree:
+    parts = (
+        part
+        for estimator in plan.estimators
+        for component in estimator.components
+        for part in component.parts
+    )
+    totals = Reducer(View(block, scores)).totals(parts, counts=counts)
+    return {name: sums._replace(shift=sums.shift[None]) for name, sums in totals.items()}

@@ -1,0 +1,224 @@
+"""The one packer: checked rows in, a `Log` out."""
+
+import hashlib
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ope_jax.core.checks import SUM_TOLERANCE, require
+from ope_jax.core.errors import InputError
+from ope_jax.core.origin import Origin
+from ope_jax.core.steps import Steps
+from ope_jax.logs.assemble.ordering import Count, Grouped, group
+from ope_jax.logs.assemble.policy_columns import PolicyColumns, combine, logging_policy, uniform_policy
+from ope_jax.logs.formats.values import Text, Values, comparable, spelt_out
+from ope_jax.logs.log import Log
+from ope_jax.logs.schema.actions import by_action, encode_actions
+from ope_jax.logs.schema.observations import encode_observations, feature_names
+from ope_jax.logs.schema.profile import logits_to_logp
+from ope_jax.logs.schema.rows import Rows, size, take
+from ope_jax.logs.schema.schema import Schema
+
+
+@dataclass
+class Packer:
+    """Packs a log's episodes, all at once or batch after batch, and counts those that are not whole."""
+
+    schema: Schema
+    source: Any
+    episodes: int = 0
+    steps: int = 0
+    packed: int = 0
+    late: Count = field(default_factory=Count)
+    unfinished: Count = field(default_factory=Count)
+
+    def pack(self, rows: Rows) -> Log | None:
+        """`rows` hold whole episodes. None if all of them are left out."""
+        grouped = group(rows, self.episodes)
+        self.episodes += len(grouped.starts)
+        self.steps += size(rows)
+        if "step" in rows:
+            late = grouped.rows["step"][grouped.starts] != self.schema.first_step
+            self.late.add(grouped, late, grouped.starts)
+            if late.any() and self.schema.options.late != "keep":
+                grouped = grouped.keep(~late)
+        if not len(grouped.starts):
+            return None
+        steps, candidates = _with_candidates(self._steps(grouped), grouped, self.schema)
+        self.packed += len(grouped.starts)
+        return Log(steps, candidates, self.schema.names, self.schema.notes, grouped.ids, self._origin(steps))
+
+    def _origin(self, steps: Steps) -> Origin:
+        layout, space = self.schema.layout, self.schema.observations
+        features = tuple(layout.parts["observation"].columns) if "observation" in layout.parts else ()
+        encoded = features if space.states else feature_names(features, space)
+        # A column that holds lists gives several numbers, which have no names.
+        named = steps.observations is not None and len(encoded) == steps.observations[0].size
+        return Origin(
+            os.path.normpath(self.source) if isinstance(self.source, (str, os.PathLike)) else None,
+            layout.title("reward"),
+            features,
+            encoded if named else (),
+            space.categories[0] if space.states else (),
+            self.schema.actions.labels,
+        )
+
+    def close(self, last: Log | None) -> Log:
+        """The last batch, with the notes that count over the whole log."""
+        notes = []
+        if self.late.episodes:
+            found = (
+                f"{self.late.episodes:,} of {self.episodes:,} episodes start late, after step "
+                f"{self.schema.first_step} ({self.late})"
+            )
+            if self.schema.options.late in (None, "refuse") or not self.packed:
+                raise InputError(
+                    f"{found}: their first steps are missing. Set late to 'drop' to leave them out, "
+                    "or to 'keep' to take them as whole episodes."
+                )
+            dropped = f"They are left out: {self.late.steps:,} of {self.steps:,} steps."
+            kept = "They are counted here as whole episodes, though their first rewards are missing."
+            notes.append(f"{found}. {kept if self.schema.options.late == 'keep' else dropped}")
+        if self.unfinished.episodes:
+            notes.append(
+                f"{self.unfinished.episodes:,} of {self.episodes:,} episodes never finish: their last row "
+                f"has no end flag ({self.unfinished})."
+            )
+        assert last is not None  # only late episodes are left out
+        return replace(last, notes=(*last.notes, *notes))
+
+    def _steps(self, grouped: Grouped) -> Steps:
+        schema, rows = self.schema, grouped.rows
+        fields: dict[str, Any] = {}
+        if "action" in rows:
+            fields["actions"] = encode_actions(
+                rows["action"], schema.actions, schema.layout.title("action"), grouped.place
+            )
+        fields |= _behavior(grouped, fields.get("actions"), schema)
+        if "truncated" in rows:
+            cut = fields["truncated"] = rows["truncated"][grouped.lasts]
+            if "terminated" in rows:
+                fields["terminated"] = rows["terminated"][grouped.lasts]
+            else:
+                fields["terminated"] = ~cut & ("episode" in rows or "step" in rows)
+            self.unfinished.add(grouped, ~fields["terminated"] & ~cut, grouped.lasts)
+        if "observation/0" in rows:
+            fields["observations"], _ = encode_observations(rows, "observation", schema.observations)
+        if "next_observation/0" in rows:
+            final, empty = encode_observations(
+                take(rows, grouped.lasts), "next_observation", schema.observations
+            )
+            fields["final_observations"] = _checked_final(final, empty, fields, grouped, schema)
+        if "row_weight" in rows:
+            fields["weights"] = _per_episode(grouped, "row_weight", schema)
+        if "cluster" in rows:
+            fields["clusters"] = _cluster_ids(_per_episode(grouped, "cluster", schema))
+        numbers = self.packed + np.arange(len(grouped.starts))
+        return Steps(rewards=rows["reward"], lengths=grouped.lengths, numbers=numbers, **fields)
+
+
+def _checked_final(
+    final: np.ndarray, empty: np.ndarray, fields: dict[str, Any], grouped: Grouped, schema: Schema
+) -> np.ndarray:
+    title = schema.layout.title("next_observation")
+    if final.shape[1:] != fields["observations"].shape[1:]:
+        raise InputError(f"{title} has shape {final.shape[1:]}, unlike {schema.layout.title('observation')}.")
+    needed = empty & ~fields.get("terminated", np.True_)
+    rule = "an episode that has not terminated needs it. To go without, set next_observation to none"
+    require(
+        ~needed, np.broadcast_to("empty", len(final)), title, lambda i: grouped.place(grouped.lasts[i]), rule
+    )
+    return final
+
+
+def _policy_columns(
+    grouped: Grouped, roles: list[str], actions: np.ndarray | None, schema: Schema
+) -> PolicyColumns:
+    """A policy from its `prob`, `logp` and `probs` parts, which must agree."""
+    prob, logp, probs = map(grouped.rows.get, roles)
+    if probs is None:
+        return PolicyColumns(prob, logp)
+    policy = PolicyColumns(prob, logp, by_action(probs, roles[2], schema.layout, schema.actions))
+    if prob is not None or logp is not None:
+        role = roles[0] if logp is None else roles[1]
+        given = grouped.rows[role]
+        agree = np.abs((given if logp is None else np.exp(given)) - policy.chosen(actions)) <= SUM_TOLERANCE
+        rule = f"it contradicts the logged action's entry in {schema.layout.title(roles[2])}"
+        require(agree, given, schema.layout.title(role), grouped.place, rule)
+    return policy
+
+
+def _behavior(grouped: Grouped, actions: Any, schema: Schema) -> dict[str, np.ndarray | None]:
+    rows = grouped.rows
+    fields: dict[str, np.ndarray | None] = {}
+    if "action_mask" in rows:
+        mask = fields["action_mask"] = by_action(
+            rows["action_mask"], "action_mask", schema.layout, schema.actions
+        )
+        rule = f"{schema.layout.title('action_mask')} says that this action was not available"
+        require(
+            PolicyColumns(probs=mask).chosen(actions),
+            actions,
+            schema.layout.title("action"),
+            grouped.place,
+            rule,
+        )
+    if not schema.propensities:
+        return fields
+    policy = _policy_columns(grouped, ["behavior_prob", "behavior_logp", "behavior_probs"], actions, schema)
+    if schema.logits and policy.probs is None:
+        every, chosen = logits_to_logp(rows["behavior_logits"], actions)
+        unlogged = policy.prob is None and policy.logp is None
+        policy = replace(policy, probs=np.exp(every), logp=chosen if unlogged else policy.logp)
+    return fields | {
+        "behavior_logp": policy.write_logp(actions, np.empty(size(rows))),
+        "behavior_probs": policy.probs,
+    }
+
+
+def _with_candidates(steps: Steps, grouped: Grouped, schema: Schema) -> tuple[Steps, Any]:
+    policies = [
+        _policy_columns(
+            grouped, [f"{form}:{name}" for form in ("prob", "logp", "probs")], steps.actions, schema
+        )
+        for name in schema.layout.candidates
+    ]
+    listed = any(policy.probs is not None for policy in policies)
+    for baseline in schema.options.baselines:
+        if baseline == "uniform":
+            policies.append(uniform_policy(steps, schema.actions, schema.options.action_range, listed))
+            continue
+        if steps.behavior_logp is None:
+            if len(schema.names) > 1:
+                raise InputError(
+                    "Without logged probabilities the logging baseline can only be evaluated alone. "
+                    "Leave it out: every report gives the logged value."
+                )
+            # Its ratio to itself is 1, whatever the probabilities were.
+            steps = replace(steps, behavior_logp=np.zeros(len(steps.rewards)))
+        policies.append(logging_policy(steps))
+    return steps, combine(policies, steps.actions, len(steps.rewards))
+
+
+def _per_episode(grouped: Grouped, role: str, schema: Schema) -> Values:
+    column = grouped.rows[role]
+    same = comparable(column) == np.repeat(comparable(column)[grouped.starts], grouped.lengths)
+    if not same.all():
+        rule = f"it must be the same throughout an episode. If it is something else, set {role} to none"
+        require(same, spelt_out(column), schema.layout.title(role), grouped.place, rule)
+    return column[grouped.starts]
+
+
+def _cluster_ids(clusters: Values) -> np.ndarray:
+    """int64 ids that depend on the label alone, so that batches agree without a table of all labels."""
+    if not isinstance(clusters, Text):
+        return clusters
+
+    def number(text: str) -> int:
+        if text.isdecimal() and len(text) < 20 and str(int(text)) == text and int(text) < 2**63:
+            return int(text)
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
+
+    return np.fromiter(map(number, clusters.labels), np.int64, len(clusters.labels))[clusters.codes]

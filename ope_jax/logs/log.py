@@ -1,0 +1,54 @@
+"""A log as read from a file or a table."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ope_jax.candidates.scores import ActionProbs, Scores, map_logged
+from ope_jax.core.episodes import Episodes
+from ope_jax.core.errors import InputError
+from ope_jax.core.origin import Origin
+from ope_jax.core.steps import Steps
+
+MAX_PADDED_STEPS = 10**9
+
+
+@dataclass(frozen=True, repr=False)
+class Log:
+    """Episodes, and any candidates found beside them. Nothing is padded until `episodes` is asked for."""
+
+    steps: Steps
+    step_candidates: Scores | ActionProbs | None = None  # [K, T] or [K, T, A]
+    names: tuple[str, ...] = ()  # of those candidates
+    notes: tuple[str, ...] = ()  # what the reader assumed or noticed; a report repeats them
+    ids: np.ndarray | None = None  # [N] the episodes' ids in the source
+    origin: Origin = Origin()
+
+    @property
+    def action_labels(self) -> tuple[str, ...]:
+        """What action 0, 1, ... were called in the source, if not numbers."""
+        return self.origin.action_labels
+
+    @cached_property
+    def episodes(self) -> Episodes:
+        self._require_room()
+        return self.steps.to_episodes()
+
+    @cached_property
+    def candidates(self) -> Scores | ActionProbs | None:
+        self._require_room()
+        return map_logged(self.step_candidates, lambda x: np.stack([self.steps.pad(row) for row in x]))
+
+    def _require_room(self) -> None:
+        count, longest = len(self.steps.lengths), int(self.steps.lengths.max())
+        if count * longest > MAX_PADDED_STEPS:
+            raise InputError(
+                f"Padding {count:,} episodes to the longest ({longest:,} steps) would take "
+                f"{count * longest:,} cells a field; the limit is {MAX_PADDED_STEPS:,}. "
+                "Pass the log itself to ope.evaluate, which does not pad it."
+            )
+
+    def __repr__(self) -> str:
+        size = f"{len(self.steps.lengths):,} episodes, {len(self.steps.rewards):,} steps"
+        return f"Log({size}, candidates={list(self.names)})"

@@ -1,0 +1,159 @@
+"""From a table's cells to checked rows under the standard names, while their file and row are still known."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias
+
+import numpy as np
+
+from ope_jax.core.checks import SUM_TOLERANCE, Place, require, require_distributions
+from ope_jax.core.errors import InputError
+from ope_jax.logs.formats import values
+from ope_jax.logs.formats.table import Columns
+from ope_jax.logs.formats.values import Values
+from ope_jax.logs.schema.layout import Layout
+from ope_jax.logs.schema.names import ENDS
+
+# By role; the columns of an observation are "observation/0", "observation/1" and so on.
+Rows: TypeAlias = dict[str, Values]
+
+
+def size(rows: Rows) -> int:
+    return len(rows["reward"])
+
+
+def take(rows: Rows, index: slice | np.ndarray) -> Rows:
+    return {role: column[index] for role, column in rows.items()}
+
+
+def gather(rows: Rows, order: np.ndarray) -> Rows:
+    """`take` for a shuffle, which waits on memory and so gains from a thread for each column."""
+
+    def reorder(column: Values) -> Values:
+        return column[order] if isinstance(column, values.Text) else column.take(order, axis=0)
+
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        return dict(zip(rows, pool.map(reorder, rows.values()), strict=True))
+
+
+def concatenate(parts: Sequence[Rows]) -> Rows:
+    return {role: values.concatenate([part[role] for part in parts]) for role in parts[0]}
+
+
+def is_probability(role: str) -> bool:
+    return role == "behavior_prob" or role.startswith("prob:")
+
+
+def is_log_probability(role: str) -> bool:
+    return role == "behavior_logp" or role.startswith("logp:")
+
+
+def row_place(columns: Columns, layout: Layout, offset: int) -> Place:
+    """Names a row, counting data rows from 1, with its episode and step."""
+    known = {
+        role: columns[layout.parts[role].columns[0]] for role in ("episode", "step") if role in layout.parts
+    }
+
+    def place(row: int) -> str:
+        cells = ", ".join(f"{role} {values.label(cells[row]) or '?'}" for role, cells in known.items())
+        return f"row {offset + row + 1:,}" + (f" ({cells})" if cells else "")
+
+    return place
+
+
+def parse(columns: Columns, layout: Layout, place: Place) -> Rows:
+    rows: Rows = {}
+    for role, part in layout.parts.items():
+        if role.endswith("observation"):
+            for i, name in enumerate(part.columns):
+                rows[f"{role}/{i}"] = _observation(columns[name], name, place, role == "observation")
+        elif role == "action" and len(part.columns) == 1 and "." not in part.columns[0]:
+            rows[role] = values.numbers_or_text(columns[part.columns[0]], part.columns[0], place)
+        elif role in ("action", "behavior_logits") or role in layout.distributions:
+            rows[role] = _vectors(role, columns, layout, place)
+        else:
+            name = part.columns[0]
+            rows[role] = _scalars(role, values.one_a_row(columns[name], name), name, place)
+    for role in filter(is_log_probability, layout.parts):
+        twin = role.replace("logp", "prob", 1)
+        if twin in rows:
+            given = rows.pop(twin)
+            agree = np.abs(np.exp(np.minimum(rows[role], 700)) - given) <= SUM_TOLERANCE * np.maximum(
+                given, 1
+            )
+            require(agree, given, layout.title(twin), place, f"it contradicts {layout.title(role)}")
+    _settle_ends(rows, layout, place)
+    return rows
+
+
+def _scalars(role: str, cells: np.ndarray, name: str, place: Place) -> Values:
+    if role in ("episode", "cluster"):
+        return values.identities(cells, name, place)
+    if role in ENDS:
+        return values.flags(cells, name, place)
+    found = values.numbers(cells, name, place)
+    if role == "step":
+        if found.dtype.kind != "i":
+            whole = (np.abs(found) < 2**53) & (found == np.rint(found))
+            require(whole, found, name, place, "a step is a whole number")
+        return found.astype(np.int64, copy=False)
+    found = found if found.dtype in (np.float32, np.float64) else found.astype(np.float64)
+    if is_log_probability(role):
+        require(found < np.inf, found, name, place, "expected a log-probability, and no empty cell")
+        return found
+    values.require_finite(found, name, place)
+    if role == "row_weight":
+        require(found > 0, found, name, place, "a weight is positive")
+    elif is_probability(role):
+        rule = f"a probability is never negative. If these are logs, use {role.replace('prob', 'logp', 1)}"
+        require(found >= 0, found, name, place, rule.replace("logp:", "logp_"))
+    return found
+
+
+def _vectors(role: str, columns: Columns, layout: Layout, place: Place) -> Values:
+    """[rows, width] from one column of lists, or from several columns."""
+    names, title = layout.parts[role].columns, layout.title(role)
+    if role == "action" and len(names) == 1 and columns[names[0]].dtype == object:
+        return values.numbers_or_text(columns[names[0]], title, place)
+    read = values.flags if role == "action_mask" else values.numbers
+    blocks = [read(columns[name], name, place) for name in names]
+    found = blocks[0] if len(names) == 1 and blocks[0].ndim == 2 else np.column_stack(blocks)
+    if found.ndim != 2:
+        raise InputError(f"{title} has shape {found.shape}; expected one list for each row.")
+    if role == "action":
+        values.require_finite(found, title, place)
+    elif role not in ("action_mask", "behavior_logits"):
+        require_distributions(found, title, place)
+    return found
+
+
+def _observation(cells: np.ndarray, name: str, place: Place, required: bool) -> Values:
+    if required:
+        return values.numbers_or_text(cells, name, place)
+    # Nothing follows a terminal step, so a next observation may be empty.
+    return (
+        values.as_text(cells)
+        if cells.dtype == object and cells.ndim == 1
+        else values.numbers(cells, name, place)
+    )
+
+
+def _settle_ends(rows: Rows, layout: Layout, place: Place) -> None:
+    """Leave both `terminated` and `truncated`, or `truncated` alone, or neither."""
+    done, terminated, truncated = rows.pop("done", None), rows.get("terminated"), rows.get("truncated")
+    if done is not None:
+        given = [role for role in ("terminated", "truncated") if role in rows]
+        flagged = np.any([rows[role] for role in given] or [np.zeros_like(done)], axis=0)
+        agree = done == flagged if len(given) == 2 else done >= flagged
+        # Some loggers keep `done` for terminal states only.
+        if truncated is not None:
+            agree |= ~done & truncated & ~(done if terminated is None else terminated)
+        rule = f"it contradicts {' and '.join(map(layout.title, given))}"
+        require(agree, done, layout.title("done"), place, rule)
+        if terminated is None:
+            rows["terminated"] = done & ~flagged
+        elif truncated is None:
+            rows["truncated"] = done & ~terminated
+    if "terminated" in rows:
+        rows.setdefault("truncated", np.zeros(size(rows), bool))

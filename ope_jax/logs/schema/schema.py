@@ -1,0 +1,118 @@
+"""Everything that is decided once for a whole log, and the notes that say so."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ope_jax.core.errors import InputError
+from ope_jax.logs.formats.table import key, listing
+from ope_jax.logs.options import Options
+from ope_jax.logs.schema.actions import ActionSpace, find_actions, look_alikes
+from ope_jax.logs.schema.layout import Layout
+from ope_jax.logs.schema.names import ENDS, how_to_map
+from ope_jax.logs.schema.observations import ObservationSpace, find_observations
+from ope_jax.logs.schema.profile import Profile
+
+
+@dataclass(frozen=True)
+class Schema:
+    layout: Layout
+    options: Options
+    actions: ActionSpace
+    observations: ObservationSpace
+    propensities: bool  # logged, and no placeholder
+    logits: bool  # the logging policy's logits can be believed
+    first_step: int
+    notes: tuple[str, ...]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*self.layout.candidates, *self.options.baselines)
+
+
+def make_schema(profile: Profile, layout: Layout, options: Options, notes: tuple[str, ...]) -> Schema:
+    parts = layout.parts
+    actions = find_actions(profile, layout, options)
+    if actions.discrete and profile.above_one:
+        raise InputError(profile.above_one)
+    logits = "behavior_logits" in parts and profile.logits_fit and actions.discrete and not actions.labels
+    placeholder = profile.certain == profile.rows and not actions.discrete
+    logged = logits or any(role in parts for role in ("behavior_prob", "behavior_logp", "behavior_probs"))
+    declined = "behavior_prob" in layout.declined
+    if not logged and not ("action" in parts and (declined or "observation" in parts)):
+        raise InputError(
+            "There is no column 'behavior_prob' or 'behavior_logp' with the logging policy's probabilities. "
+            f"Name it with {how_to_map('behavior_prob', 'NAME')}. If they were not logged, they can be "
+            "estimated from an action column and the observation columns that the policy acted on: name "
+            "those, or set behavior_prob to none if it acted on nothing."
+        )
+    if repeated := set(layout.candidates) & set(options.baselines):
+        raise InputError(f"The log already has a candidate named {repeated.pop()!r}.")
+    # RLlib counts from 0, so there a first step of 1 is a late start.
+    from_zero = (
+        "step" in parts and key(layout.title("step")) == "t" and key(layout.title("reward")) == "rewards"
+    )
+    first_step = int(min(profile.first_step, 0 if from_zero else 1))
+    observations = find_observations(profile, layout)
+    found = [*_layout_notes(layout), *_propensity_notes(profile, layout, actions, logged, logits)]
+    found += _label_notes(layout, options, actions, observations)
+    return Schema(
+        layout,
+        options,
+        actions,
+        observations,
+        logged and not placeholder,
+        logits,
+        first_step,
+        (*notes, *found),
+    )
+
+
+def _layout_notes(layout: Layout) -> Iterator[str]:
+    parts = layout.parts
+    if "episode" not in parts:
+        if "step" in parts:
+            yield "There is no episode column, so an episode starts wherever the step does not go up."
+        elif any(role in parts for role in ENDS):
+            yield "There is no episode column, so rows are taken in order and an end flag closes an episode."
+        else:
+            yield "There is no episode or step column, so each row is an episode of one step."
+    elif "step" not in parts:
+        yield "There is no step column, so each episode's rows are taken in the order in which they come."
+    forms = {role.partition(":")[2] for role in parts if role.startswith("probs:")}
+    if forms and len(forms) < len(layout.candidates):
+        yield "Only some candidates list every action, so all are scored on the logged action alone."
+    unused = [name for name in layout.unused if not key(name).startswith(("unnamed:", "_index_level"))]
+    if unused:
+        yield f"Columns not used: {listing(unused)}."
+
+
+def _propensity_notes(
+    profile: Profile, layout: Layout, actions: ActionSpace, logged: bool, logits: bool
+) -> Iterator[str]:
+    if not logged:
+        yield "The logging policy's probabilities are not in the log."
+    elif profile.certain == profile.rows and not actions.discrete:
+        yield (
+            f"The propensity is 1.0 on all {profile.rows:,} rows, with continuous actions: a placeholder. "
+            "It is taken as not logged."
+        )
+    elif profile.certain == profile.rows:
+        yield (
+            f"The propensity is 1.0 on all {profile.rows:,} rows: the logging policy never explored, or this "
+            "is a placeholder. For a placeholder, set behavior_prob to none and it is estimated."
+        )
+    if "behavior_logits" in layout.parts and actions.discrete and not logits:
+        yield f"{layout.title('behavior_logits')} is not used: as logits it contradicts the propensities."
+
+
+def _label_notes(
+    layout: Layout, options: Options, actions: ActionSpace, observations: ObservationSpace
+) -> Iterator[str]:
+    if "uniform" in options.baselines and actions.discrete and not (options.actions or layout.distributions):
+        count = len(actions.labels or actions.logged)
+        if count and "behavior_logits" not in layout.parts:
+            yield f"The uniform policy is over the {count:,} logged actions; set actions if there are more."
+    names = layout.parts["observation"].columns if "observation" in layout.parts else ()
+    for name, labels in zip(names, observations.categories, strict=True):
+        if alike := look_alikes(labels):
+            yield f"{name} has labels that look alike but are taken as different: {alike}."

@@ -1,0 +1,200 @@
+"""The one optax loop. It runs in rounds whose cost and shapes ignore the size of the log.
+
+A round takes windows of consecutive steps, works out their targets with the parameters as they stand, and
+then makes one update for each place in a window. A penalty on the parameters grows while held-out windows show
+overfitting.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from tqdm.auto import tqdm
+
+from ope_jax.core.arrays import Array, PyTree
+from ope_jax.core.steps import Steps
+from ope_jax.models.cross_fitting import FOLDS, fold_rows
+from ope_jax.models.networks.trunk import Network, as_network, forward, squared_size
+from ope_jax.models.training import Training
+
+WINDOW = 32
+BATCHES = (64, 256)  # windows in a round, for small logs and for the rest
+SMALL_LOG = 2048
+ROUND_CELLS = 2**23
+LEAST_ROUNDS, STEPS_A_ROUND = (24, 96), 1500
+COOLING = 48  # rounds, plus a share of those that went before
+NOISE_FLOOR = 1e-3
+SHRINK = 0.9
+TIGHTEN, LOOSEN, MOST_STRICT = 1.4, 0.95, 200.0  # factors on a task's prior
+ADAM = optax.adam(3e-3, b2=0.99)
+
+Arrays = dict[str, Array]
+
+
+class Objective(NamedTuple):
+    """What to learn. Arrays lead with [WINDOW + 1, windows]; outputs end with [K, F]."""
+
+    # From outputs and windows: WINDOW examples, each with "inputs"; and [windows, K] numbers to watch.
+    examples: Callable[[Array, Arrays], tuple[Arrays, Arrays]]
+    loss: Callable[[Array, Arrays], Array]  # [..., K] from the outputs and examples
+    prior: float  # the weight of the penalty on the parameters, in steps of data
+    first: int = 0  # the place in a window of the first example
+    squared: bool = False  # the loss is a squared error, to be judged against each head's own noise
+
+
+@dataclass(frozen=True)
+class History:
+    """[rounds, K] each, averaged over the folds."""
+
+    fitted: dict[str, np.ndarray]  # on the windows about to be trained on
+    held_out: dict[str, np.ndarray]  # on fixed windows that open episodes of the other fold
+    settled: np.ndarray  # [K] what the stopping rule last said
+
+
+def train(
+    objective: Objective,
+    data: dict[str, np.ndarray],
+    steps: Steps,
+    params: list[PyTree],
+    settled: Callable[[History], np.ndarray],
+    settings: Training,
+    seed: int,
+    label: str | None,
+    heads: np.ndarray | None = None,
+) -> tuple[list[PyTree], History]:
+    """Fit each fold's `params` on the other's rows of `data` [T, ...], with a progress bar if labelled.
+
+    The rate stays full until all of `settled` is true, and then falls to 0. Only `heads` [K] are trained.
+    """
+    network, optimizer = as_network(settings.network), settings.optimizer or ADAM
+    heads = np.ones(params[0]["own"].shape[1], bool) if heads is None else heads
+    shares = (heads / max(heads.sum(), 1)).astype(np.float32)
+    penalty, strictness = objective.prior * FOLDS / len(steps.rewards), np.ones(FOLDS)
+    states = [(p, _start(optimizer, p)) for p in jax.device_put(params)]
+    most = -(-settings.max_updates // WINDOW)
+    hot, end = most - most // 3, most
+    batches = _batches(data, steps, params[0]["own"][0].size, seed)
+    records: list[tuple[Arrays, Arrays]] = []
+    batch, done = next(batches), np.zeros(len(heads), bool)
+    with tqdm(desc=label, unit="update", disable=label is None, leave=False) as bar:
+        while len(records) < end:
+            rate = np.float32(min(1, (end - len(records)) / (end - hot + 1)))
+            step = partial(_round, objective, network, optimizer, rate=rate, shares=shares)
+            penalties = (penalty * strictness).astype(np.float32)
+            states, watched, overfit = zip(*map(step, states, batch, penalties), strict=True)  # type: ignore[assignment]
+            batch = next(batches)  # gathered while the device works
+            records.append(jax.tree.map(lambda *folds: sum(folds) / FOLDS, *jax.device_get(watched)))
+            strictness = np.clip(
+                strictness * np.where(jax.device_get(overfit), TIGHTEN, LOOSEN), 1, MOST_STRICT
+            )
+            bar.update(WINDOW)
+            if not np.isfinite(records[-1][1]["loss"][heads]).any():
+                break
+            if len(records) <= hot and (len(records) % 4 == 0 or len(records) == hot):
+                done = settled(_history(records, done))
+                if done[heads].all():
+                    hot, end = (
+                        len(records),
+                        min(most, len(records) + min(len(records), COOLING + len(records) // 4)),
+                    )
+                    bar.total = end * WINDOW
+    return [p for p, _ in states], _history(records, done)
+
+
+def least_rounds(steps: Steps) -> int:
+    """A larger log is sampled for longer, or the noise of training would outweigh its own."""
+    return int(np.clip(len(steps.rewards) // STEPS_A_ROUND, *LEAST_ROUNDS))
+
+
+def levelled(trace: np.ndarray, tolerance: Array) -> np.ndarray:
+    """[K] whether the last third of `trace` [rounds, K] has no trend beyond `tolerance` and its own noise."""
+    span = len(trace) // 6
+    if span < 2:
+        return np.zeros(trace.shape[1], bool)
+    recent, time = trace[-2 * span :], np.linspace(-0.5, 0.5, 2 * span)[:, None]
+    rise = (time * recent).sum(0) / (time**2).sum()
+    return np.abs(rise) <= tolerance + 3 * (recent - rise * time).std(0)
+
+
+def _history(records: list[tuple[Arrays, Arrays]], settled: np.ndarray) -> History:
+    fitted, held_out = (
+        {name: np.stack([r[name] for r in side]) for name in side[0]} for side in zip(*records, strict=True)
+    )
+    return History(fitted, held_out, settled)
+
+
+def _batches(data: dict[str, np.ndarray], steps: Steps, outputs: int, seed: int) -> Iterator[list[Arrays]]:
+    """For each fold, [WINDOW + 1, windows, ...]: fresh ones to train on, then a quarter as many held out."""
+    rng = np.random.default_rng(seed % 2**32)
+    cells = outputs + sum(x[0].size for x in data.values())
+    count = BATCHES[len(steps.rewards) > SMALL_LOG]
+    while count > 16 and count * WINDOW * cells > ROUND_CELLS:
+        count //= 2
+    others = fold_rows(steps, seed)[::-1]
+    openings = [np.flatnonzero(steps.step[rows] == 0) for rows in others]
+
+    def windows(f: int, early: int, anywhere: int) -> np.ndarray:
+        # Some windows open an episode, since the value is read there. All run on into the next episode.
+        starts = np.append(rng.choice(openings[f], early), rng.integers(len(others[f]), size=anywhere))
+        return others[f].take(np.arange(WINDOW + 1)[:, None] + starts, mode="wrap")
+
+    held = [windows(1 - f, count // 4, 0) for f in range(FOLDS)]
+    while True:
+        rows = [np.hstack([windows(f, count // 4, count - count // 4), held[f]]) for f in range(FOLDS)]
+        yield [{name: x.take(at, 0) for name, x in data.items()} for at in rows]
+
+
+@partial(jax.jit, static_argnums=0)
+def _start(optimizer: optax.GradientTransformation, params: PyTree) -> PyTree:
+    return optimizer.init(params)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _round(
+    objective: Objective,
+    network: Network,
+    optimizer: optax.GradientTransformation,
+    state: PyTree,
+    batch: Arrays,
+    penalty: Array,
+    rate: Array,
+    shares: Array,
+) -> tuple[PyTree, tuple[Arrays, Arrays], Array]:
+    length, total, _ = batch["inputs"].shape
+    count = total * 4 // 5
+    outputs = forward(network, state[0], batch["inputs"].reshape(length * total, -1))
+    outputs = outputs.reshape(length, total, *outputs.shape[1:])
+    examples, watched = objective.examples(outputs, batch)
+    fitted = {name: x[:count].mean(0) for name, x in watched.items()}
+    held_out = {name: x[count:].mean(0) for name, x in watched.items()}
+    if objective.squared:  # which also keeps a diverging head from drowning the others
+        shares = shares / (jnp.maximum(fitted["loss"], held_out["loss"]) + NOISE_FLOOR)
+
+    def loss(params: PyTree, example: Arrays) -> Array:
+        losses = objective.loss(forward(network, params, example["inputs"]), example)
+        return jnp.sum(losses.mean(0) * shares) + penalty * squared_size(params)
+
+    def update(state: PyTree, example: Arrays) -> tuple[PyTree, None]:
+        params, moments = state
+        changes, moments = optimizer.update(jax.grad(loss)(params, example), moments, params)
+        return (optax.apply_updates(params, jax.tree.map(lambda x: rate * x, changes)), moments), None
+
+    # Each update takes one step from every window, staggered so that it sees all places in a window.
+    staggered = (np.arange(WINDOW)[:, None] + np.arange(count)) % WINDOW * total + np.arange(count)
+    minibatches = jax.tree.map(lambda x: x.reshape(WINDOW * total, *x.shape[2:])[staggered], examples)
+    overfit = _overfits(objective, outputs[objective.first :][:WINDOW], examples, shares, count)
+    return jax.lax.scan(update, state, minibatches)[0], (fitted, held_out), overfit
+
+
+def _overfits(objective: Objective, outputs: Array, examples: Arrays, shares: Array, count: int) -> Array:
+    """Whether shrinking the outputs would clearly help the held-out windows, those past the first `count`."""
+    loss = jax.vmap(objective.loss)
+    gains = ((loss(outputs, examples) - loss(SHRINK * outputs, examples)).mean(0) * shares).sum(-1)
+    fitted, held = gains[:count], gains[count:]
+    # The optimiser's own noise makes shrinking help on all windows alike.
+    return held.mean() - jnp.maximum(fitted.mean(), 0) > 2 * held.std() / len(held) ** 0.5

@@ -1,0 +1,152 @@
+"""The pure layer's estimate: one jitted call for all candidates and estimators."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ope_jax.candidates.score import check_candidate_shapes
+from ope_jax.candidates.scores import Scores
+from ope_jax.core import endings as censoring
+from ope_jax.core.arrays import Array, constant, divide, namespace, sum_by
+from ope_jax.core.checks import check_confidence, check_count, check_gamma
+from ope_jax.core.episodes import Episodes, check_shapes
+from ope_jax.core.errors import InputError
+from ope_jax.estimators.block import Block, PaddedLog
+from ope_jax.estimators.outcomes import outcomes_of
+from ope_jax.estimators.plan import Plan, given_inputs
+from ope_jax.estimators.registry import choose_estimators
+from ope_jax.inference.estimates import Estimates, Reduced, conclude
+from ope_jax.pure.passes import group_size, lanes_for, map_candidates, reduce_candidate
+
+
+def estimate(
+    episodes: Episodes,
+    scores: Scores,
+    *,
+    gamma: float | Array,
+    estimators: Iterable[str] | None = None,
+    confidence: float = 0.95,
+    block: int | None = None,
+) -> Estimates:
+    """Each candidate's value by each estimator, with standard errors, intervals and verdicts.
+
+    Works under jit, vmap, grad, scan and sharding, and checks shapes only; `evaluate` checks values too.
+
+    Args:
+        episodes: the log.
+        scores: from `score`.
+        gamma: the discount, in [0, 1].
+        estimators: names; by default every standard one that the inputs allow.
+        confidence: of `lower` and `upper`.
+        block: candidates reduced at once; by default it follows the shape, the back end and the sharding.
+    """
+    plan = plan_for(episodes, scores, gamma, estimators)
+    check_confidence(confidence)
+    if block is not None:
+        check_count("block", block)
+    block = block or _shards(scores.logp) * group_size(int(np.size(episodes.rewards)))
+    return _estimate(essentials(episodes), scores, gamma, plan, float(confidence), block)
+
+
+def plan_for(episodes: Episodes, scores: Scores, gamma: Array, estimators: Iterable[str] | None) -> Plan:
+    """Check what can be checked under `jit`, and settle what to compute."""
+    check_shapes(episodes)
+    if not isinstance(scores, Scores):
+        raise InputError(f"Expected ope.Scores, got {type(scores).__name__}: call ope.score first.")
+    check_candidate_shapes(episodes, scores)
+    if not isinstance(gamma, jax.Array):
+        check_gamma(gamma)
+    inputs = given_inputs(episodes.behavior_logp, scores, episodes.clusters is not None)
+    return Plan(choose_estimators(estimators, inputs), inputs)
+
+
+def essentials(episodes: Episodes) -> Episodes:
+    """Without the fields that no estimator reads, so that they are not copied to the device."""
+    clusters = episodes.clusters
+    if isinstance(clusters, np.ndarray):  # JAX takes no strings, and would cut 64-bit ids short
+        clusters = np.unique(clusters, return_inverse=True)[1]
+    unread = dict.fromkeys(["actions", "observations", "behavior_probs", "action_mask", "final_observations"])
+    return replace(episodes, clusters=clusters, **unread)  # type: ignore[arg-type]
+
+
+def _shards(array: Array) -> int:
+    """Into how many pieces axis 0 is split across devices. A traced array does not say."""
+    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
+        return 1
+    return len(array) // array.sharding.shard_shape(array.shape)[0]
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5))
+def _estimate(
+    episodes: Episodes, scores: Scores, gamma: Array, plan: Plan, confidence: float, block: int
+) -> Estimates:
+    with jax.default_matmul_precision("highest"):  # a GPU would round these sums to TF32
+        return estimate_plan(episodes, scores, gamma, plan, confidence, block)
+
+
+def estimate_plan(
+    episodes: Episodes, scores: Scores, gamma: Array, plan: Plan, confidence: float, group: int
+) -> Estimates:
+    """`estimate` after its checks, on JAX or NumPy arrays."""
+    reduced = reduce_plan(episodes, scores, gamma, plan, group)
+    gamma = namespace(reduced).asarray(gamma, reduced.units.dtype)
+    return conclude(plan, reduced, gamma, confidence).estimates
+
+
+def reduce_plan(episodes: Episodes, scores: Scores, gamma: Array, plan: Plan, group: int) -> Reduced:
+    rows = padded_log(episodes, scores, gamma)
+    block = Block(rows)
+
+    def reduce(one: Scores) -> tuple:
+        totals, shares, spread = reduce_candidate(
+            plan, block, jax.tree.map(lambda x: x.astype(rows.gamma.dtype), one)
+        )
+        return totals, shares, spread.moments
+
+    totals, shares, moments = map_candidates(reduce, scores, group, lanes_for(rows.rewards.size))
+    uncovered = None
+    if scores.uncovered is not None:
+        missed = block.xp.where(rows.lengths > 0, scores.uncovered, 0) @ block.row_weights
+        uncovered = divide(missed, block.row_weights.sum())
+    reduced = Reduced(totals, shares, moments, outcomes_of(block), _units(rows), uncovered)
+    if rows.censored is None:
+        return reduced
+    share, longest = censoring.cut_short(_count_ends(rows, episodes), rows.gamma, (rows.lengths > 0).sum())
+    return reduced._replace(cut_short=share, longest=longest)
+
+
+def _count_ends(rows: PaddedLog, episodes: Episodes) -> Array:
+    flags = episodes.stopped, episodes.unfinished
+    return censoring.count_ends(rows.lengths, *flags, constant(rows.weights), rows.rewards.shape[1])
+
+
+def padded_log(episodes: Episodes, scores: Scores, gamma: Array) -> PaddedLog:
+    """The log as the kernel takes it, in the widest float type among the inputs and at least float32."""
+    xp = namespace(episodes, scores, gamma)
+    floats = jax.tree.leaves((episodes.rewards, episodes.behavior_logp, scores))
+    dtype = xp.result_type(*(x.dtype for x in floats), np.float32)
+    count, width = episodes.rewards.shape
+    weights = xp.ones(count, dtype) if episodes.weights is None else episodes.weights.astype(dtype)
+    lengths = xp.where(weights == 0, 0, xp.clip(episodes.lengths.astype("int32"), 0, width))
+    logp = None if episodes.behavior_logp is None else episodes.behavior_logp.astype(dtype)
+    rows = PaddedLog(episodes.rewards.astype(dtype), logp, lengths, weights, xp.asarray(gamma, dtype))
+    if episodes.clusters is not None:
+        size = {"size": count} if xp is jnp else {}
+        rows = rows._replace(clusters=xp.unique(episodes.clusters, return_inverse=True, **size)[1])
+    if episodes.stopped is None or scores.v_end is not None:  # the continuing value bootstraps them instead
+        return rows
+    rate = censoring.logging_rate(_count_ends(rows, episodes)).astype(dtype)
+    return rows._replace(
+        censored=censoring.is_censored(lengths, episodes.stopped, lengths.max()), logging_rate=rate
+    )
+
+
+def _units(rows: PaddedLog) -> Array:
+    present = rows.lengths > 0
+    if rows.clusters is not None:
+        present = sum_by(rows.clusters, present.astype("int32"), len(present)) > 0
+    return present.sum().astype(rows.gamma.dtype)
