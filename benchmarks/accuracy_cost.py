@@ -8,9 +8,7 @@ import numpy as np
 
 import ope_jax as ope
 from benchmarks.timing import best, header, row
-from ope_jax.core.steps import pack
 from ope_jax.estimators.registry import ESTIMATORS, STANDARD
-from ope_jax.models.counts.solution import fit_tabular
 from ope_jax.worlds import catalog
 
 CANDIDATES, EPISODES, STEPS = 32, 10_000, 100
@@ -29,10 +27,11 @@ def main():
     behavior, target = (catalog.random_policy(world, seed) for seed in (1, 2))
     probs = catalog.mixtures(behavior, target, np.linspace(0, 0.5, CANDIDATES))
     episodes = world.sample(behavior, EPISODES, 0)
-    steps = pack(episodes)
-    fields = fit_tabular(steps, probs, 0.99).predict(steps)
-    fields = {name: x.reshape(CANDIDATES, EPISODES, STEPS) for name, x in fields.items()}
-    inputs = jax.device_put((episodes, ope.Scores(ope.score(episodes, ope.Tabular(probs)).logp, **fields)))
+
+    def fitted():
+        return ope.fit_q(episodes, ope.Tabular(probs), gamma=0.99).score(episodes, ope.Tabular(probs))
+
+    inputs = jax.device_put((episodes, fitted()))
 
     def estimate(names):
         return timed(partial(ope.estimate, *inputs, gamma=0.99, estimators=names))
@@ -40,7 +39,7 @@ def main():
     basic = [estimator.name for estimator in STANDARD]
     costs = {"the basic seven": estimate(basic)}
     costs |= {name: estimate([name]) for name in ESTIMATORS if name not in basic}
-    costs["tabular fit and scores"] = timed(lambda: fit_tabular(steps, probs, 0.99).predict(steps), 1)
+    costs["tabular fit and scores"] = timed(fitted, 1)
     header(f"{CANDIDATES} x {EPISODES:,} x {STEPS}", "ms", "times the seven", "the same in CPU time")
     for name, (wall, cpu) in costs.items():
         row(name, round(wall), wall / costs["the basic seven"][0], cpu / costs["the basic seven"][1])

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ope_jax.candidates.score import chosen_probs
-from ope_jax.candidates.scores import Scores, Tabular, map_logged
+from ope_jax.candidates.scores import StepScores
 from ope_jax.core.arrays import log
 from ope_jax.core.steps import pack
-from ope_jax.evaluation.fit_models import fit_scorer
+from ope_jax.evaluation.batches import as_batches
+from ope_jax.models.automatic import choose_learners, fit_models
 from ope_jax.models.counts.solution import fit_tabular
-from ope_jax.models.training import ModelOptions
+from ope_jax.models.interface import Task
 from ope_jax.worlds import catalog
 from ope_jax.worlds.linear import LinearWorld, linear_policies, linear_world
 from ope_jax.worlds.tabular import TabularWorld
@@ -22,7 +22,7 @@ LONG, MIDDLE, CLOSE, WRONG = "50+ steps, distant", "shorter, distant", "good ove
 
 def padded(steps, scores):
     """Flat steps and scores as `estimate` takes them."""
-    return steps.to_episodes(), map_logged(scores, lambda x: np.stack([steps.pad(row) for row in x]))
+    return steps.to_episodes(), scores.for_episodes(steps)
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,11 @@ class Setting:
     def draw(self, seed):
         """A log, its scores, and what the model found."""
         steps = pack(self.world.sample(self.behavior, self.count, seed))
-        logp = log(chosen_probs(steps, Tabular(self.candidate[None])))
-        model = fit_tabular(steps, (self.behavior if self.misfit else self.candidate)[None], self.gamma)
-        fields = model.predict(steps)
+        logp = log(self.candidate[None, steps.observations, steps.actions])
+        model = fit_tabular(steps, (self.behavior if self.misfit else self.candidate)[None], Task(self.gamma))
+        fields = model.predict(steps) | {
+            "log_marginal": model.log_marginal(steps, logp - steps.behavior_logp)
+        }
         if self.misfit:  # V stays the candidate's mean of that Q, so that wdr is still consistent
             each = [
                 replace(steps, actions=np.full_like(steps.actions, a)) for a in range(self.behavior.shape[1])
@@ -52,7 +54,7 @@ class Setting:
             q = np.stack([model.predict(other)["q"] for other in each], -1)
             fields["v"] = (q * self.candidate[steps.observations]).sum(-1)
             fields["log_marginal"] = logp - steps.behavior_logp
-        return *padded(steps, Scores(logp, **fields)), model.findings
+        return *padded(steps, StepScores(logp, **fields)), model.findings
 
 
 def _coins(group, name, world, behavior, candidate, count, gamma=1.0):
@@ -153,11 +155,10 @@ class ContinuousSetting:
 
     def draw(self, seed):
         logging, gain = self.world.gains(self.strengths)
-        steps = pack(self.world.sample(logging, self.std, self.count, seed))
-        candidate = linear_policies(gain[None], self.std)
-        scorer = fit_scorer(steps, candidate, ModelOptions(self.gamma, seed=seed))
-        steps, scores = scorer(steps, candidate)
-        return *padded(steps, scores), scorer.findings
+        episodes, task = self.world.sample(logging, self.std, self.count, seed), Task(self.gamma, seed=seed)
+        batch = as_batches(episodes, linear_policies(gain[None], self.std)).with_keys().first
+        models = fit_models(batch, choose_learners(batch, task, "auto", None), task)
+        return *padded(batch.steps, models.annotate(batch).scores), models.remarks.findings
 
 
 def continuous_settings(seed):

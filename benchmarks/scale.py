@@ -8,6 +8,7 @@ import numpy as np
 import ope_jax as ope
 from benchmarks.tables import write_table
 from benchmarks.timing import best, header, row, run_process
+from ope_jax.candidates.scores import StepScores
 from ope_jax.core.steps import Steps
 
 STREAM = "import sys, ope_jax as ope; print(ope.evaluate(ope.stream(sys.argv[1]), gamma=0.99))"
@@ -28,7 +29,7 @@ def long_episode():
     short = rng.integers(5, 16, 100_000)
     for label, lengths in ("alone", short), ("and one of 20,000", np.append(short, 20_000)):
         rewards, *logp = rng.standard_normal((9, lengths.sum()), np.float32)
-        log = ope.Log(Steps(rewards, lengths, 0 * rewards), ope.Scores(0.01 * np.stack(logp)))
+        log = ope.Log(Steps(rewards, lengths, 0 * rewards), StepScores(0.01 * np.stack(logp)))
         cold, warm = best(lambda log=log: str(ope.evaluate(log, gamma=0.99)))
         row(label, f"{lengths.sum():,}", cold, 1e3 * warm)
 

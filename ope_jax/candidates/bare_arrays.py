@@ -1,15 +1,16 @@
 """Reading a policy's bare array, which could hold logits or probabilities. No guess is made from its values."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ope_jax.candidates.distributions import Categorical, floats
-from ope_jax.candidates.policies import Policies, Policy, map_policies
 from ope_jax.core.arrays import Array, PyTree
-from ope_jax.core.errors import InputError
+
+Policy: TypeAlias = Callable[[PyTree], Any]  # of a batch of observations
 
 NEAR_ONE = 0.2  # a row of probabilities may have been rounded or clipped
 RESHAPING = {"broadcast_in_dim", "convert_element_type", "reshape"}
@@ -22,23 +23,11 @@ def read_array(policy: Policy, observations: PyTree, output: Array) -> Categoric
     return Categorical(jnp.where(_looks_normalised(output), jnp.nan, floats(output)))
 
 
-def refuse_ambiguous(policies: Policies, observations: PyTree) -> None:
-    """Name the first candidate whose array `read_array` would not read."""
-    if (ambiguous := np.asarray(_ambiguous(policies, observations))).any():
-        raise InputError(
-            f"Candidate {ambiguous.argmax()} returns rows that are not negative and sum to about 1, so they could "
-            "be probabilities or logits. Return ope.Categorical(probs=...) or ope.Categorical(logits=...)."
-        )
-
-
-@jax.jit
-def _ambiguous(policies: Policies, observations: PyTree) -> Array:
-    def job(policy: Policy) -> Array:
-        output = policy(observations)
-        bare = isinstance(output, (jax.Array, np.ndarray)) and not _is_normalised(policy, observations)
-        return _looks_normalised(output) if bare else jnp.zeros((), bool)
-
-    return map_policies(job, policies)
+def is_ambiguous(policy: Policy, observations: PyTree) -> Array:
+    """Whether it returns an array that `read_array` would not read."""
+    output = policy(observations)
+    bare = isinstance(output, (jax.Array, np.ndarray)) and not _is_normalised(policy, observations)
+    return _looks_normalised(output) if bare else jnp.zeros((), bool)
 
 
 def _looks_normalised(output: Array) -> Array:

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,16 +17,21 @@ TANH_EDGE = 1 - 1e-6  # float32 rounds a saturated tanh to 1, where the inverse 
 
 @dataclass(frozen=True, init=False)
 class Categorical:
-    """Discrete actions: `logits` or `probs` [B, A], or [B, D, A] for D independent choices a step.
+    """Discrete actions. Give one of the two arguments.
 
-    A list of D arrays [B, A_d] serves choices of unequal size. A logit of -inf rules its action out.
-    Each row of `probs` is divided by its sum.
+    Args:
+        logits: [B, A], or [B, D, A] for D independent choices a step; a list of D arrays [B, A_d] serves choices
+            of unequal size. A logit of -inf rules its action out.
+        probs: the same, as probabilities. Each row is divided by its sum.
+
+    >>> print(np.exp(ope.Categorical(probs=np.array([[1.0, 3.0]])).log_prob(np.array([1]))).round(3))
+    [0.75]
     """
 
     logits: Array | Sequence[Array]
 
     def __init__(
-        self, logits: Array | Sequence[Array] = None, *, probs: Array | Sequence[Array] = None
+        self, logits: Array | Sequence[Array] | None = None, *, probs: Array | Sequence[Array] | None = None
     ) -> None:
         if (logits is None) == (probs is None):
             raise InputError("Categorical takes either logits or probs.")
@@ -47,17 +53,31 @@ class Categorical:
 
 @dataclass(frozen=True)
 class Greedy:
-    """The available action with the highest of `values` [B, A], as in DQN. The first wins a tie."""
+    """The available action with the highest value, as in DQN. The first wins a tie.
+
+    Args:
+        values: [B, A].
+
+    >>> policies = ope.Policies(lambda w, observations: ope.Greedy(observations @ w), np.ones((3, 4, 2)))
+    """
 
     values: Array
 
 
 @dataclass(frozen=True)
 class Gaussian:
-    """Independent normal actions. `std` broadcasts to `mean` [B, ...]."""
+    """Independent normal actions.
+
+    Args:
+        mean: [B, ...].
+        std: broadcasts to it.
+
+    >>> round(float(ope.Gaussian(np.zeros((1, 2)), 1.0).log_prob(np.zeros((1, 2)))[0]), 2)
+    -1.84
+    """
 
     mean: Array
-    std: Array
+    std: chex.Numeric
 
     def log_prob(self, actions: Array) -> Array:
         std = floats(self.std)
@@ -73,10 +93,18 @@ class Gaussian:
 
 @dataclass(frozen=True)
 class TanhGaussian(Gaussian):
-    """A `Gaussian` squashed by tanh into [low, high], as in SAC. `mean` and `std` are before the squash."""
+    """A `Gaussian` squashed by tanh, as in SAC.
 
-    low: Array = -1.0
-    high: Array = 1.0
+    Args:
+        mean, std: before the squash.
+        low, high: the range of the action.
+
+    >>> print(ope.TanhGaussian(np.zeros((1, 1)), 1.0, low=0, high=2).log_prob(np.array([[3.0]])))
+    [-inf]
+    """
+
+    low: chex.Numeric = -1.0
+    high: chex.Numeric = 1.0
 
     def log_prob(self, actions: Array) -> Array:
         half = (floats(self.high) - floats(self.low)) / 2
@@ -93,14 +121,19 @@ class TanhGaussian(Gaussian):
 
 @dataclass(frozen=True)
 class Deterministic:
-    """Exactly `action` [B, ...]: integers for discrete actions, floats for continuous ones.
+    """Exactly one action.
 
-    A continuous one has no density, so its weights come from a Gaussian kernel around it, of standard
-    deviation `bandwidth` (None: chosen from the log).
+    Args:
+        action: [B, ...] integers for discrete actions, floats for continuous ones.
+        bandwidth: a continuous action has no density, so its weights come from a Gaussian kernel around it, of
+            this standard deviation. None: chosen from the log.
+
+    >>> print(ope.Deterministic(np.array([0, 1])).log_prob(np.array([0, 0])))
+    [  0. -inf]
     """
 
     action: Array
-    bandwidth: Array | None = None
+    bandwidth: chex.Numeric | None = None
 
     @property
     def smoothed(self) -> bool:
@@ -108,7 +141,7 @@ class Deterministic:
 
     def log_prob(self, actions: Array) -> Array:
         if self.smoothed:
-            return Gaussian(self.action, self.bandwidth).log_prob(actions)
+            return Gaussian(self.action, cast(Array, self.bandwidth)).log_prob(actions)
         return per_step(jnp.where(actions.reshape(self.action.shape) == self.action, 0.0, -jnp.inf))
 
     def sample(self, *, seed: Array) -> Array:
@@ -139,14 +172,14 @@ class Foreign:
 
 def stacked_logits(logits: Array | Sequence[Array]) -> Array:
     """One array, in at least single precision, with unequal choices padded by impossible actions."""
-    if not isinstance(logits, (list, tuple)):
+    if not isinstance(logits, Sequence):
         return floats(logits)
     size = max(part.shape[-1] for part in logits)
     padded = [jnp.pad(floats(x), ((0, 0), (0, size - x.shape[-1])), constant_values=-np.inf) for x in logits]
     return jnp.stack(padded, 1)
 
 
-def floats(x: Array) -> Array:
+def floats(x: chex.Numeric) -> Array:
     x = jnp.asarray(x)
     return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
 

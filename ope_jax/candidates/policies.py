@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -9,24 +10,43 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ope_jax.core.arrays import PyTree, namespace
+from ope_jax.candidates.action_basis import ActionBasis
+from ope_jax.candidates.bare_arrays import Policy, is_ambiguous
+from ope_jax.candidates.interface import Candidates, Choices, Kind, Query, Reach, Situations
+from ope_jax.candidates.outputs import distribution_of, kind_of, require_one_space, uncovered_mass
+from ope_jax.core.arrays import Array, PyTree, namespace
+from ope_jax.core.blockwise import block_size
+from ope_jax.core.episodes import Fields
 from ope_jax.core.errors import InputError
+from ope_jax.core.steps import Steps
 
 STACK_HINT = "If they are not stacked yet, use ope.Policies.from_checkpoints(apply, [params, ...])."
-Policy = Callable[[PyTree], Any]
+TRIAL_BATCH = 101  # an unusual size, so that no other axis passes for the batch
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Policies:
-    """K policies, as `apply(params_k, batch of observations)` with `params` stacked on a leading K axis.
+class Policies(Candidates):
+    """K policies, as one function and K sets of parameters.
 
-    `apply` returns logits, one of this package's distributions, or any object with `log_prob(actions)` and
-    `sample(seed=key)`. It must be traceable by JAX and treat the rows of a batch separately.
+    Args:
+        apply: `apply(params_k, batch of observations)` returns logits, one of this package's distributions, or any
+            object with `log_prob(actions)` and `sample(seed=key)`. It must be traceable by JAX and treat the rows
+            of a batch separately.
+        params: any pytree, stacked on a leading K axis.
+
+    >>> weights = [np.zeros((4, 2)), np.ones((4, 2))]
+    >>> ope.Policies.from_checkpoints(lambda w, observations: observations @ w, weights).count
+    2
     """
 
-    apply: Any = field(metadata={"static": True})  # or, from `from_functions`, a tuple of policies
+    apply: Callable[..., Any] | tuple[Policy, ...] = field(
+        metadata={"static": True}
+    )  # a tuple: `from_functions`
     params: PyTree
+
+    reach = Reach.ANY_STATE
+    compiled = True
 
     @classmethod
     def from_checkpoints(cls, apply: Callable[..., Any], checkpoints: Sequence[PyTree]) -> "Policies":
@@ -57,6 +77,56 @@ class Policies:
         """Unrelated functions of a batch of observations. Each is compiled by itself."""
         return cls(tuple(functions), None)
 
+    @property
+    def count(self) -> int:
+        """Refuses parameters that are not stacked."""
+        if isinstance(self.apply, tuple):
+            sizes = {(len(self.apply),)}
+        elif callable(self.apply):
+            sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(self.params)}
+        else:
+            raise InputError(f"Policies.apply must be a function, not {type(self.apply).__name__}.")
+        if sizes <= {(0,)}:
+            raise InputError(
+                "There are no candidates: Policies needs stacked parameters or a list of functions."
+            )
+        if len(sizes) > 1 or sizes == {()}:
+            found = ", ".join(str(size[0]) if size else "none" for size in sorted(sizes))
+            raise InputError(
+                f"Policies.params must be stacked on one axis of candidates; its leading axes are {found}. "
+                + STACK_HINT
+            )
+        return sizes.pop()[0]
+
+    def describe(self, log: Fields) -> list[Kind]:
+        count, lead = self.count, np.ndim(log.rewards)
+        if log.observations is None or log.actions is None:
+            raise InputError("Policies need the log's observations and actions.")
+        trial = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(
+                (TRIAL_BATCH, *x.shape[lead:]), jax.dtypes.canonicalize_dtype(x.dtype)
+            ),
+            Situations.of(log),
+        )
+        kinds = jax.eval_shape(_kinds, self, trial)
+        require_one_space(kinds)
+        return kinds * (count // len(kinds))
+
+    def for_steps(self, steps: Steps) -> "Policies":
+        return jax.device_put(self)
+
+    def choose(self, situations: Situations, query: Query) -> Choices:
+        choices = _choose(self, situations, query.bandwidth, query.basis, query.key)
+        if query.checked and np.isnan(np.asarray(choices.logp)).any():
+            ambiguous = np.asarray(_ambiguous(self, situations.observations))
+            if ambiguous.any():
+                raise InputError(
+                    f"Candidate {ambiguous.argmax()} returns rows that are not negative and sum to about 1, so they "
+                    "could be probabilities or logits. Return ope.Categorical(probs=...) or "
+                    "ope.Categorical(logits=...)."
+                )
+        return choices
+
 
 def _call(module: Policy, observations: PyTree) -> Any:
     return module(observations)
@@ -78,34 +148,79 @@ def _require_alike(first: PyTree, other: PyTree, index: int) -> None:
         raise InputError(f"The parameter trees of candidate {index} and candidate 0 differ in kind. {hint}")
 
 
-def count_policies(policies: Policies) -> int:
-    """K. Refuses parameters that are not stacked."""
-    if isinstance(policies.apply, tuple):
-        sizes = {(len(policies.apply),)}
-    elif callable(policies.apply):
-        sizes = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(policies.params)}
-    else:
-        raise InputError(f"Policies.apply must be a function, not {type(policies.apply).__name__}.")
-    if sizes <= {(0,)}:
-        raise InputError("There are no candidates: Policies needs stacked parameters or a list of functions.")
-    if len(sizes) > 1 or sizes == {()}:
-        found = ", ".join(str(size[0]) if size else "none" for size in sorted(sizes))
+def _kinds(policies: Policies, trial: Situations) -> list[Kind]:
+    """One for each piece of code: all the functions, or the first of the stacked candidates."""
+    apply, kinds = policies.apply, []
+    distinct = (
+        apply if isinstance(apply, tuple) else [partial(apply, jax.tree.map(lambda x: x[0], policies.params))]
+    )
+    try:
+        for policy in distinct:
+            kinds.append(kind_of(distribution_of(policy, trial, None), trial))
+    except Exception as error:
+        who = f"candidate {len(kinds)}" if isinstance(apply, tuple) else "the candidates"
+        hint = "" if isinstance(error, InputError) else f"\n{_call_made(policies, trial)}"
         raise InputError(
-            f"Policies.params must be stacked on one axis of candidates; its leading axes are {found}. "
-            + STACK_HINT
-        )
-    return sizes.pop()[0]
+            f"Cannot run {who} on a trial batch of {TRIAL_BATCH} steps: {error}{hint}"
+        ) from error
+    return kinds
 
 
-def distinct_policies(policies: Policies) -> list[Policy]:
-    """One policy for each piece of code: all the functions, or the first of the stacked candidates."""
+def _call_made(policies: Policies, trial: Situations) -> str:
+    """What the user's function was given, which its own error rarely says."""
+    seen = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", trial.observations)
     if isinstance(policies.apply, tuple):
-        return list(policies.apply)
-    return [lambda seen: policies.apply(jax.tree.map(lambda x: x[0], policies.params), seen)]
+        return f"It was called as function(observations), with no parameters, on {seen}."
+    keys = f", whose keys are {list(policies.params)[:5]}," if isinstance(policies.params, dict) else ""
+    return f"It was called with one candidate's parameters{keys} and observations {seen}. {STACK_HINT}"
 
 
-def map_policies(job: Callable[[Policy], PyTree], policies: Policies) -> PyTree:
+def _map_policies(job: Callable[[Policy], PyTree], policies: Policies) -> PyTree:
     """`job(policy)` for each candidate in turn, stacked, so that only one's activations are ever held."""
-    if isinstance(policies.apply, tuple):
-        return jax.tree.map(lambda *results: jnp.stack(results), *map(job, policies.apply))
-    return jax.lax.map(lambda params: job(lambda seen: policies.apply(params, seen)), policies.params)
+    if isinstance(apply := policies.apply, tuple):
+        return jax.tree.map(lambda *results: jnp.stack(results), *map(job, apply))
+    return jax.lax.map(lambda params: job(partial(apply, params)), policies.params)
+
+
+@jax.jit
+def _ambiguous(policies: Policies, observations: PyTree) -> Array:
+    return _map_policies(lambda policy: is_ambiguous(policy, observations), policies)
+
+
+@jax.jit
+def _choose(
+    policies: Policies,
+    situations: Situations,
+    bandwidth: Array | None,
+    basis: ActionBasis | None,
+    key: jax.Array,
+) -> Choices:
+    def in_block(policy: Policy, block: Situations) -> Choices:
+        chosen = distribution_of(policy, block, bandwidth)
+        expected = (
+            basis.of_distribution(chosen, jax.random.wrap_key_data(key, impl="threefry2x32"))
+            if basis
+            else None
+        )
+        return Choices(chosen.log_prob(block.actions), uncovered_mass(chosen, block), expected)
+
+    if (real := situations.real) is None:
+        return _map_policies(lambda policy: in_block(policy, situations), policies)
+    blocks = _blocks(situations._replace(real=None), real.reshape(-1))
+
+    def in_blocks(policy: Policy) -> Choices:
+        found = jax.lax.map(jax.checkpoint(partial(in_block, policy)), blocks)
+        return jax.tree.map(
+            lambda x: jnp.where(real, x.reshape(-1)[: real.size].reshape(real.shape), 0), found
+        )
+
+    return _map_policies(in_blocks, policies)
+
+
+def _blocks(padded: Situations, real: Array) -> Situations:
+    """[N, H, ...] to [blocks, B, ...], with a real step in place of all padding: zeros too can make a gradient NaN."""
+    flat = jax.tree.map(lambda x: x.reshape(len(real), *x.shape[2:]), padded)
+    count = -(-len(real) // block_size(flat))
+    real = jnp.pad(real, (0, -len(real) % count))
+    index = jnp.where(real, jnp.arange(len(real)), real.argmax()).reshape(count, -1)
+    return jax.tree.map(lambda x: jnp.where(real.any(), x[index], jnp.ones((), x.dtype)), flat)

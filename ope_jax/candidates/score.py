@@ -1,113 +1,68 @@
-"""From candidates in any form to `Scores`."""
+"""The pure layer's scoring."""
 
-from typing import Any
-
+import jax
 import numpy as np
 
-from ope_jax.candidates.outputs import describe, score_padded
-from ope_jax.candidates.policies import Policies
-from ope_jax.candidates.scores import SCORES_PER_STEP, ActionProbs, Scores, Tabular
-from ope_jax.core.arrays import Array, log, namespace
+from ope_jax.candidates.interface import Candidates, Query, Situations, require_candidates
+from ope_jax.candidates.scores import Scores
+from ope_jax.core.arrays import Array, constant, namespace
 from ope_jax.core.episodes import Episodes, Fields, check_shapes, real_steps
 from ope_jax.core.errors import InputError
 
 
-def score(episodes: Episodes, candidates: Any) -> Scores:
+def score(episodes: Episodes, candidates: Candidates) -> Scores:
     """Each candidate's log-probability of each logged action. Pure; checks shapes only.
 
     An action or state out of range scores NaN, and so makes that candidate's estimates NaN.
+
+    Args:
+        episodes: the log.
+        candidates: `ActionProbs`, `Tabular` or `Policies`; `Scores` are returned as they are.
+
+    >>> episodes = ope.Episodes(np.zeros((1, 2)), np.array([2]), actions=np.array([[0, 1]]))
+    >>> np.exp(ope.score(episodes, ope.ActionProbs(np.tile([0.9, 0.1], (1, 1, 2, 1)))).logp)
+    array([[[0.9, 0.1]]])
     """
     check_shapes(episodes)
-    check_candidate_shapes(episodes, candidates)
+    smoothed = any(kind.smoothed for kind in require_candidates(candidates).describe(episodes))
     if isinstance(candidates, Scores):
         return candidates
-    if isinstance(candidates, Policies):
-        logp, uncovered = score_padded(episodes, candidates)
-        return Scores(logp, uncovered=uncovered)
+    return (_compiled_score if candidates.compiled else _score)(episodes, candidates, smoothed)
+
+
+def require_scores(episodes: Episodes, scores: object) -> None:
+    """Refuse what the estimators cannot take. Safe under `jit`."""
+    check_shapes(episodes)
+    if not isinstance(scores, Scores):
+        raise InputError(f"Expected ope.Scores, got {type(scores).__name__}: call ope.score first.")
+    scores.describe(episodes)
+
+
+def _score(episodes: Episodes, candidates: Candidates, smoothed: bool) -> Scores:
     real = real_steps(episodes)
-    xp = namespace(episodes, candidates)
-    logp = log(xp.where(real, chosen_probs(episodes, candidates), 1))
-    if episodes.behavior_probs is None:
-        return Scores(logp)
-    missed = xp.where(real, uncovered_probs(episodes, candidates), 0)
-    return Scores(logp, uncovered=1 - xp.prod(1 - missed, -1))
+    bandwidth = constant(kernel_bandwidth(episodes, real)) if smoothed else None
+    logp, missed, _ = candidates.choose(Situations.of(episodes, real), Query(bandwidth))
+    return Scores(logp, uncovered=None if missed is None else 1 - (1 - missed).prod(-1))
 
 
-def chosen_probs(logged: Fields, candidates: ActionProbs | Tabular) -> Array:
-    """[K, *steps] the probability of the logged action, for padded or flat steps."""
-    xp = namespace(logged, candidates)
-    probs = xp.asarray(candidates.probs)
-    action, valid = _index(xp.asarray(logged.actions), probs.shape[-1])
-    if isinstance(candidates, Tabular):
-        state, known = _index(xp.asarray(logged.observations), probs.shape[1])
-        chosen = xp.take(probs.reshape(len(probs), -1), state * probs.shape[-1] + action, axis=1)
-        valid = valid & known
-    else:
-        chosen = xp.take_along_axis(probs, action[None, ..., None], -1)[..., 0]
-    return xp.where(valid, chosen, np.float32(np.nan))
+_compiled_score = jax.jit(_score, static_argnums=2)
 
 
-def action_probs(logged: Fields, candidates: ActionProbs | Tabular) -> Array:
-    """[K, *steps, A] each candidate's whole distribution."""
-    if isinstance(candidates, ActionProbs):
-        return candidates.probs
-    xp = namespace(logged, candidates)
-    state, _ = _index(xp.asarray(logged.observations), candidates.probs.shape[1])
-    return xp.take(xp.asarray(candidates.probs), state, axis=1)
+def kernel_bandwidth(log: Fields, real: Array) -> Array:
+    """A kernel's width for each part of the action, from the steps that are `real`.
 
-
-def uncovered_probs(logged: Fields, candidates: ActionProbs | Tabular) -> Array:
-    """[K, *steps] the candidate's probability of the actions that the logging policy never takes there."""
-    xp = namespace(logged, candidates)
-    return xp.where(logged.behavior_probs == 0, action_probs(logged, candidates), 0).sum(-1)
-
-
-def _index(values: Array, size: int) -> tuple[Array, Array]:
-    """Indices that are safe to gather with, and where they were in range."""
-    valid = (values >= 0) & (values < size)
-    return namespace(values).where(valid, values, 0).astype(np.int32), valid
-
-
-def check_candidate_shapes(logged: Fields, candidates: Any) -> None:
-    """Refuse candidates that do not fit the log's shapes. Safe under `jit`."""
-    steps = np.shape(logged.rewards)
-    if isinstance(candidates, Scores):
-        _check_scores(candidates, steps, np.shape(logged.lengths))
-    elif isinstance(candidates, (ActionProbs, Tabular)):
-        _check_probs(logged, candidates, steps)
-    elif isinstance(candidates, Policies):
-        describe(logged, candidates)
-    else:
-        raise InputError(
-            f"Candidates of type {type(candidates).__name__} need a named form: "
-            "ope.Scores, ope.ActionProbs, ope.Tabular or ope.Policies."
-        )
-
-
-def _check_scores(scores: Scores, steps: tuple[int, ...], episodes: tuple[int, ...]) -> None:
-    count = np.shape(scores.logp)[:1] if np.ndim(scores.logp) == len(steps) + 1 else (1,)
-    if count == (0,):
-        raise InputError("There are no candidates: Scores.logp has none on its first axis.")
-    for name, leaf in vars(scores).items():
-        expected = count + (steps if name in SCORES_PER_STEP else episodes)
-        if leaf is not None and np.shape(leaf) != expected:
-            raise InputError(
-                f"Scores.{name} has shape {np.shape(leaf)}; expected {expected}, with candidates first."
-            )
-    if (scores.q is None) != (scores.v is None):
-        raise InputError("Scores needs both q and v, or neither.")
-
-
-def _check_probs(logged: Fields, candidates: ActionProbs | Tabular, steps: tuple[int, ...]) -> None:
-    form, shape = type(candidates).__name__, np.shape(candidates.probs)
-    tabular = isinstance(candidates, Tabular)
-    if 0 in shape or (len(shape) != 3 if tabular else shape[1:-1] != steps):
-        middle = "states" if tabular else ", ".join(map(str, steps))
-        raise InputError(f"{form}.probs has shape {shape}; expected (candidates, {middle}, actions).")
-    for name in ("actions", "observations") if tabular else ("actions",):
-        if getattr(getattr(logged, name), "shape", None) != steps:
-            raise InputError(f"{form} candidates need integer {name} of shape {steps} in the log.")
-    if logged.behavior_probs is not None and logged.behavior_probs.shape[-1] != shape[-1]:
-        raise InputError(
-            f"{form}.probs has {shape[-1]} actions, but behavior_probs has {logged.behavior_probs.shape[-1]}."
-        )
+    It is the logging policy's own spread, narrowed at the usual rate n^(-1/(d + 4)) for smoothing in d
+    dimensions, where d counts all the actions of an episode since their kernels multiply.
+    """
+    xp, count, episodes = namespace(log, real), real.sum(), (log.lengths > 0).sum()
+    actions, counted = xp.reshape(log.actions, (real.size, -1)), real.reshape(-1, 1)
+    actions = actions.astype(xp.promote_types(actions.dtype, np.float32))
+    centre = xp.where(counted, actions, 0).sum(0) / count
+    spread = xp.sqrt((xp.where(counted, actions - centre, 0) ** 2).sum(0) / count)
+    spread = xp.where(spread > 0, spread, 1)
+    if log.behavior_logp is not None:
+        # Part of that spread follows the state. The mean log-density, an entropy, tells what is left.
+        entropy = -xp.where(real & xp.isfinite(log.behavior_logp), log.behavior_logp, 0).sum() / count
+        left = entropy / len(spread) - 0.5 * float(np.log(2 * np.pi * np.e)) - xp.log(spread).mean()
+        spread = spread * xp.exp(xp.minimum(left, 0))
+    return spread * episodes ** (-1 / (4 + len(spread) * count / episodes))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ope_jax.candidates.scores import Tabular
+from ope_jax.candidates.probabilities import Tabular
 from ope_jax.cli.output import check_targets, deliver
 from ope_jax.core.errors import InputError
 from ope_jax.core.findings import COMPLETE_STATE

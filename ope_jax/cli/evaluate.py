@@ -7,9 +7,6 @@ from ope_jax.cli.output import check_targets, deliver
 from ope_jax.cli.settings import EVALUATING, READING, gather, pick
 from ope_jax.core.errors import InputError
 
-# A command runs once, so compiling pays off only above this many candidates x steps.
-ONE_OFF_CELLS = 2**26
-
 
 def run(arguments: argparse.Namespace) -> None:
     settings = gather(arguments)
@@ -17,6 +14,7 @@ def run(arguments: argparse.Namespace) -> None:
     check_targets(settings)
 
     # Imported only now, so that a mistake in the settings is answered at once.
+    from ope_jax.core import budgets
     from ope_jax.core.checks import check_gamma
     from ope_jax.evaluation.evaluate import evaluate
     from ope_jax.logs.log import Log
@@ -42,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
             "--join FILE, --policy FILE.py:NAME, --baseline uniform or --baseline logging."
         )
     count = len(options.get("names", log.names))
-    if isinstance(log, Log) and count * len(log.steps.rewards) < ONE_OFF_CELLS:
+    if isinstance(log, Log) and count * len(log.steps.rewards) < budgets.COMPILE_COMMAND_CELLS:
         options["compile"] = False
     report = evaluate(log, candidates, **options)
     deliver(report, settings, report.__str__, report.to_json)

@@ -1,13 +1,15 @@
 """Helpers that let one formula run on JAX arrays and, for small jobs and merges, on float64 NumPy."""
 
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Array: TypeAlias = Any  # a NumPy or JAX array
-PyTree: TypeAlias = Any
+Array: TypeAlias = chex.ArrayDevice | chex.ArrayNumpy
+PyTree: TypeAlias = Any  # of arrays; the type checker cannot follow a tree's structure through `jax.tree`
+A = TypeVar("A", bound=Array)  # results are NumPy arrays where the arguments are
 
 
 def namespace(*trees: PyTree) -> Any:
@@ -28,25 +30,25 @@ def float64(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.astype(np.float64), tree)
 
 
-def constant(x: Array) -> Array:
+def constant(x: A) -> A:
     """`x`, hidden from differentiation."""
     return jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x
 
 
-def divide(top: Array, bottom: Array) -> Array:
+def divide(top: chex.Numeric, bottom: chex.Numeric) -> Any:
     """`top / bottom`, and 0 where `bottom` is 0, with finite gradients there."""
     xp = namespace(top, bottom)
     empty = bottom == 0
     return xp.where(empty, 0, top / xp.where(empty, 1, bottom))
 
 
-def sqrt(x: Array) -> Array:
+def sqrt(x: chex.Numeric) -> Any:
     """A square root whose gradient at 0 is 0."""
     xp = namespace(x)
     return xp.where(x <= 0, 0, xp.sqrt(xp.where(x <= 0, 1, x)))
 
 
-def log(x: Array) -> Array:
+def log(x: chex.Numeric) -> Any:
     """A logarithm that takes 0 to -inf with no warning and a finite gradient."""
     xp = namespace(x)
     with np.errstate(invalid="ignore"):
@@ -60,7 +62,7 @@ def sum_by(index: Array, values: Array, size: int) -> Array:
     return jax.ops.segment_sum(values, index, size)
 
 
-def mix_bits(x: Array) -> Array:
+def mix_bits(x: Any) -> Any:
     """A well-spread uint32 hash of uint32 values: randomness that ignores order, blocks and devices."""
     for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B)):
         x = (x ^ (x >> np.uint32(shift))) * np.uint32(factor)

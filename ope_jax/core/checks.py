@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from ope_jax.core.arrays import Array
 from ope_jax.core.errors import InputError
-from ope_jax.core.steps import Steps
+from ope_jax.core.steps import Steps, take_actions
 
 # Probabilities are often saved rounded or in half precision.
 SUM_TOLERANCE = 0.01
@@ -27,7 +28,7 @@ def step_place(steps: Steps, ids: np.ndarray | None = None) -> Place:
     return lambda i: f"{episode_place(steps, ids)(steps.episode[i])}, step {steps.step[i]}"
 
 
-def require(good: np.ndarray, values: np.ndarray, name: str, place: Place, rule: str) -> None:
+def require(good: Array, values: Array, name: str, place: Place, rule: str) -> None:
     """Refuse unless `good` holds everywhere, naming the first bad value and its place along axis 0."""
     if good.all():
         return
@@ -37,11 +38,11 @@ def require(good: np.ndarray, values: np.ndarray, name: str, place: Place, rule:
     raise InputError(f"{name} is {values[first]!s} at {place(int(first[0]))}{more}: {rule}.")
 
 
-def require_probabilities(probs: np.ndarray, name: str, place: Place) -> None:
+def require_probabilities(probs: Array, name: str, place: Place) -> None:
     require((probs >= 0) & (probs <= 1 + ROUNDING), probs, name, place, "a probability lies in [0, 1]")
 
 
-def require_distributions(probs: np.ndarray, name: str, place: Place) -> None:
+def require_distributions(probs: Array, name: str, place: Place) -> None:
     """Refuse rows of [..., A] that are not probability distributions."""
     require_probabilities(probs, name, place)
     totals = probs @ np.ones(probs.shape[-1], np.float32)
@@ -55,11 +56,18 @@ def require_distributions(probs: np.ndarray, name: str, place: Place) -> None:
     require(close, totals, f"the sum of {name}", place, rule)
 
 
-def require_indices(values: np.ndarray, size: int, name: str, place: Place) -> None:
+def require_indices(values: Array, size: int, name: str, place: Place) -> None:
     """JAX would wrap or clamp an index out of range, silently."""
     whole = True if values.dtype.kind in "iub" else values == np.floor(values)
     rule = f"expected a whole number from 0 to {size - 1}"
     require((values >= 0) & (values < size) & whole, values, name, place, rule)
+
+
+def require_within(values: Array, ends: tuple[float, float], name: str, place: Place, who: str) -> None:
+    """Refuse values outside the bounds that the user declared, up to rounding."""
+    slack = ROUNDING * np.abs(values)
+    inside = (values >= ends[0] - slack) & (values <= ends[1] + slack)
+    require(inside, values, name, place, f"{who} promise [{ends[0]:g}, {ends[1]:g}]")
 
 
 def is_discrete(actions: np.ndarray | None) -> bool:
@@ -85,7 +93,7 @@ def check_steps(steps: Steps, ids: np.ndarray | None = None) -> None:
         require(good, steps.weights, "weights", episode_place(steps, ids), "it must be positive and finite")
 
 
-def require_log_probabilities(logp: np.ndarray, name: str, place: Place, discrete: bool) -> None:
+def require_log_probabilities(logp: Array, name: str, place: Place, discrete: bool) -> None:
     """A density may exceed 1, so only discrete actions bound the log from above."""
     if discrete:
         require(logp <= ROUNDING, logp, name, place, "the log of a probability is a number at most 0")
@@ -100,14 +108,24 @@ def _check_behavior_probs(steps: Steps, place: Place) -> None:
         raise InputError("behavior_probs needs the logged actions, one for each distribution in it.")
     require_indices(steps.actions, probs.shape[-1], "actions", place)
     if steps.behavior_logp is not None:
-        chosen = np.take_along_axis(probs, steps.actions[..., None].astype(np.int64), -1)
-        chosen = chosen.reshape(len(probs), -1).prod(1)
-        agree = np.abs(np.exp(steps.behavior_logp) - chosen) <= SUM_TOLERANCE
-        rule = "it contradicts the logged action's entry in behavior_probs"
-        require(agree, steps.behavior_logp, "behavior_logp", place, rule)
+        chosen = take_actions(probs, steps.actions).prod(1)
+        entry = "the logged action's entry in behavior_probs"
+        require_agreement(steps.behavior_logp, True, chosen, "behavior_logp", entry, place)
 
 
-def check_gamma(gamma: float) -> None:
+def require_agreement(given: Array, logs: bool, expected: Array, name: str, other: str, place: Place) -> None:
+    """Refuse probabilities, or their `logs`, that are not the `expected` ones from `other`, up to rounding."""
+    probs = np.exp(np.minimum(given, 700, dtype=float)) if logs else given
+    require(
+        np.abs(probs - expected) <= SUM_TOLERANCE * np.maximum(expected, 1),
+        given,
+        name,
+        place,
+        f"it contradicts {other}",
+    )
+
+
+def check_gamma(gamma: Any) -> None:
     if isinstance(gamma, (bool, str)) or gamma is None or np.ndim(gamma) or not 0 <= gamma <= 1:
         raise InputError(f"gamma is {gamma!r}: the discount is one number in [0, 1].")
 

@@ -1,10 +1,12 @@
 """Ids that follow what an episode holds, so that folds and fits do not depend on how the log is sorted."""
 
+import hashlib
 from dataclasses import replace
 
 import jax
 import numpy as np
 
+from ope_jax.core.checks import require
 from ope_jax.core.steps import Steps
 
 HASHED_COLUMNS = 64  # of each array
@@ -71,3 +73,18 @@ def _mix(x: np.ndarray) -> np.ndarray:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
     return x ^ (x >> np.uint64(31))
+
+
+def cluster_ids(clusters: np.ndarray) -> np.ndarray:
+    """int64 ids that depend on the label alone, so that batches agree without a table of all labels."""
+    if clusters.dtype.kind in "iub":
+        return clusters.astype(np.int64)
+    require(clusters == clusters, clusters, "clusters", "episode {}".format, "every episode needs a cluster")
+    labels, index = np.unique(clusters.astype(str), return_inverse=True)
+    return np.fromiter(map(_label_number, labels.tolist()), np.int64, len(labels))[index]
+
+
+def _label_number(text: str) -> int:
+    if text.isdecimal() and len(text) < 20 and str(int(text)) == text and int(text) < 2**63:
+        return int(text)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1

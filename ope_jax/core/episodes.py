@@ -1,11 +1,14 @@
 """Logged episodes, padded to one horizon."""
 
 from dataclasses import dataclass
+from types import EllipsisType
+from typing import Any, Generic
 
+import chex
 import jax
 import numpy as np
 
-from ope_jax.core.arrays import Array, PyTree, namespace
+from ope_jax.core.arrays import A, Array, PyTree, namespace
 from ope_jax.core.errors import InputError
 
 PER_STEP = ("rewards", "behavior_logp", "actions", "observations", "behavior_probs", "action_mask")
@@ -14,41 +17,41 @@ UNPACK_HINT = "from_rollout and from_buffer return a pair: episodes, left_out = 
 
 
 @dataclass(frozen=True)
-class Fields:
+class Fields(Generic[A]):
     """What a log holds, whichever way its steps are laid out."""
 
-    rewards: Array
-    lengths: Array
-    behavior_logp: Array | None = None
-    actions: Array | None = None
+    rewards: A
+    lengths: A
+    behavior_logp: A | None = None
+    actions: A | None = None
     observations: PyTree = None
-    behavior_probs: Array | None = None
-    action_mask: Array | None = None
-    weights: Array | None = None
-    terminated: Array | None = None
-    truncated: Array | None = None
+    behavior_probs: A | None = None
+    action_mask: A | None = None
+    weights: A | None = None
+    terminated: A | None = None
+    truncated: A | None = None
     final_observations: PyTree = None
-    clusters: Array | None = None
+    clusters: A | None = None
 
     @property
-    def stopped(self) -> Array | None:
+    def stopped(self) -> Any:
         """[N] whether the episode could have gone on; None when the log has no end flags."""
         if self.terminated is None:
             return None if self.truncated is None else self.truncated != 0
         return self.terminated == 0
 
     @property
-    def unfinished(self) -> Array | None:
+    def unfinished(self) -> Any:
         """[N] whether the logger stopped before the episode did; None when the log has no end flags."""
         return self.stopped if self.truncated is None else self.stopped & (self.truncated == 0)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Episodes(Fields):
+class Episodes(Fields[Array]):
     """N episodes padded to H steps. Padding may hold anything, NaN too.
 
-    Attributes:
+    Args:
         rewards: [N, H].
         lengths: [N] real steps in each episode. The pure layer skips a row of length 0.
         behavior_logp: [N, H] log-probability or log-density of the logged action; None if not logged.
@@ -62,6 +65,8 @@ class Episodes(Fields):
             episode, it is unfinished.
         final_observations: pytree of [N, ...], the observation after the last step.
         clusters: [N] ids of groups, such as users, whose episodes are not independent.
+
+    >>> episodes = ope.Episodes(rewards=np.array([[1.0, 2.0], [5.0, np.nan]]), lengths=np.array([2, 1]))
     """
 
 
@@ -71,15 +76,27 @@ def real_steps(episodes: Episodes) -> Array:
     return xp.arange(episodes.rewards.shape[1]) < episodes.lengths[:, None]
 
 
-def require_shape(name: str, tree: PyTree, lead: tuple[int, ...], form: str, rank: int | None) -> None:
-    """Refuse any leaf that does not start with the axes `lead`, or has not `rank` axes."""
+def require_shape(
+    name: str, array: Array, shape: tuple[int | EllipsisType | None, ...], expected: str
+) -> None:
+    """Refuse any other shape. None stands for any size but 0, and ... for any further axes."""
+    found = np.shape(array)
+    try:
+        chex.assert_shape(jax.ShapeDtypeStruct(found, bool), shape)
+        fits = not any(size is None and not length for size, length in zip(shape, found, strict=False))
+    except AssertionError:
+        fits = False
+    if not fits:
+        raise InputError(f"{name} has shape {found}; expected {expected}.")
+
+
+def require_leading(name: str, tree: PyTree, lead: tuple[int, ...], form: str) -> None:
+    """Refuse any leaf that does not start with the axes `lead`; it may have more if `form` has dots."""
     for path, leaf in jax.tree.leaves_with_path(tree):
-        shape = np.shape(leaf)
-        if shape[: len(lead)] != lead or rank not in (None, len(shape)):
-            raise InputError(
-                f"{name}{jax.tree_util.keystr(path)} has shape {shape}; "
-                f"expected {form}, starting with {lead} to match rewards."
-            )
+        expected = f"{form}, starting with {lead} to match rewards"
+        require_shape(
+            name + jax.tree_util.keystr(path), leaf, (*lead, ...) if "..." in form else lead, expected
+        )
 
 
 def check_shapes(episodes: Episodes) -> None:
@@ -92,11 +109,11 @@ def check_shapes(episodes: Episodes) -> None:
         raise InputError(f"rewards has shape {shape}; expected [episodes, steps].")
     if 0 in shape:
         raise InputError(f"The log is empty: rewards has shape {shape}.")
-    require_shape("behavior_logp", episodes.behavior_logp, shape, "[episodes, steps]", 2)
+    require_leading("behavior_logp", episodes.behavior_logp, shape, "[episodes, steps]")
     for name in ("actions", "observations"):
-        require_shape(name, getattr(episodes, name), shape, "[episodes, steps, ...]", None)
+        require_leading(name, getattr(episodes, name), shape, "[episodes, steps, ...]")
     for name in ("behavior_probs", "action_mask"):
-        require_shape(name, getattr(episodes, name), shape, "[episodes, steps, ..., actions]", None)
+        require_leading(name, getattr(episodes, name), shape, "[episodes, steps, ..., actions]")
     for name in PER_EPISODE:
-        rank, form = (None, "[episodes, ...]") if name == "final_observations" else (1, "[episodes]")
-        require_shape(name, getattr(episodes, name), shape[:1], form, rank)
+        form = "[episodes, ...]" if name == "final_observations" else "[episodes]"
+        require_leading(name, getattr(episodes, name), shape[:1], form)

@@ -7,7 +7,14 @@ from typing import Any
 
 
 class InputError(ValueError):
-    """Input that cannot be used. The message names the cause and the place."""
+    """Input that cannot be used. The message names the cause and the place.
+
+    >>> try:
+    ...     ope.read({"rewrd": [1], "behavior_prob": [0.5]})
+    ... except ope.InputError as error:
+    ...     print(str(error)[:61])
+    The table: There is no column 'reward', but there is 'rewrd'.
+    """
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

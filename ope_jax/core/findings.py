@@ -15,7 +15,11 @@ ASSUMPTIONS = {
 
 
 class Verdict(IntEnum):
-    """Ordered from best to worst, so the worse of two is their maximum."""
+    """Ordered from best to worst, so the worse of two is their maximum.
+
+    >>> str(max(ope.Verdict(0), ope.Verdict.CAUTION))
+    'caution'
+    """
 
     RELIABLE = 0
     CAUTION = 1

@@ -5,16 +5,17 @@ neither the window nor the cap on rows favours short or long episodes.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ope_jax.core import endings as censoring
 from ope_jax.core.arrays import Array, PyTree, namespace
 from ope_jax.core.checks import check_count
-from ope_jax.core.episodes import PER_STEP, Episodes, require_shape
+from ope_jax.core.endings import Endings
+from ope_jax.core.episodes import PER_STEP, Episodes, Fields, require_leading
 from ope_jax.core.errors import InputError, suggest
 
 FIELDS = (*PER_STEP, "done", "terminated", "next_observations")
@@ -26,12 +27,18 @@ class Cut(NamedTuple):
     left_out: Array  # episodes that began in the window after `max_episodes` rows were taken
 
 
+class BufferState(Protocol):
+    experience: PyTree
+    current_index: Array
+    is_full: Array
+
+
 class Window(NamedTuple):
     """Where the logged steps lie in arrays of [steps, envs, ...] or, in a buffer, [envs, steps, ...]."""
 
-    oldest: Array
-    filled: Array
-    starts_at_reset: Array
+    oldest: chex.Numeric
+    filled: chex.Numeric
+    starts_at_reset: chex.Numeric
     step_major: bool
 
 
@@ -56,6 +63,7 @@ def from_rollout(
     than a few outlast all that is seen, their value is unknown: that is an `InputError` or, under `jit`, NaN.
 
     Args:
+        rewards, behavior_logp, actions, observations, behavior_probs, action_mask: as in `Episodes`.
         done: this step ended its episode, and the next one belongs to a new episode.
         terminated: it did so in a terminal state, not at a time limit; by default, wherever `done`.
         next_observations: after each step and before any reset, to give `final_observations`.
@@ -64,6 +72,10 @@ def from_rollout(
         horizon: value only the first so many steps of each episode.
         max_episodes: the number of rows, needed under `jit`. The earliest episodes are kept; spare rows have
             length 0. Without it the result has a row for each episode and is as wide as the longest.
+
+    >>> done = np.array([[False], [True], [True]])
+    >>> ope.from_rollout(rewards=np.ones((3, 1)), done=done, starts_at_reset=True).episodes.lengths
+    array([2, 1])
     """
     fields = {
         "rewards": rewards,
@@ -81,7 +93,7 @@ def from_rollout(
 
 
 def from_buffer(
-    state: Any,
+    state: BufferState,
     fields: Callable[[PyTree], Mapping[str, PyTree]],
     *,
     starts_at_reset: bool | Array = False,
@@ -94,6 +106,13 @@ def from_buffer(
         state: has `experience` of [envs, steps, ...], `current_index` and `is_full`.
         fields: from `experience` to a dict of `from_rollout`'s arrays: `rewards`, `done` and any others.
         starts_at_reset: the first step ever added began an episode. It counts until the buffer is full.
+        horizon, max_episodes: as in `from_rollout`.
+
+    >>> from types import SimpleNamespace
+    >>> steps = {"rewards": np.ones((1, 4)), "done": np.array([[0, 1, 1, 0]])}
+    >>> state = SimpleNamespace(experience=steps, current_index=3, is_full=False)
+    >>> ope.from_buffer(state, dict, starts_at_reset=True).episodes.lengths
+    array([2, 1])
     """
     if not all(hasattr(state, name) for name in ("experience", "current_index", "is_full")):
         raise InputError(
@@ -124,7 +143,7 @@ def _checked_shape(fields: dict[str, PyTree], axes: str) -> tuple[int, ...]:
     shape = fields["rewards"].shape
     for name, tree in fields.items():
         flat = name in ("done", "terminated", "behavior_logp")
-        require_shape(name, tree, shape, f"[{axes}]" if flat else f"[{axes}, ...]", 2 if flat else None)
+        require_leading(name, tree, shape, f"[{axes}]" if flat else f"[{axes}, ...]")
     return shape
 
 
@@ -208,16 +227,11 @@ def _locate(ends: Array, filled: Array, at_reset: Array, rows: int | None) -> tu
 
 def _unknown_returns(lengths: Array, unfinished: Array, width: int) -> Array:
     """[N] the unfinished episodes that no longer one can stand in for, if they are too many to overlook."""
-    xp = namespace(lengths)
-    count = xp.maximum((lengths > 0).sum(), 1)
-    stranded = unfinished & (lengths > 0) & (lengths == lengths.max())
-    ends = censoring.count_ends(lengths, unfinished, unfinished, xp.ones(len(lengths), "float32"), width)
-    share = censoring.outrunning(ends)[0]
-    too_many = censoring.too_many_unseen(share, count)
-    if xp is np and too_many:
+    share = Endings.of(Fields(lengths, lengths, terminated=~unfinished), width).outrunning()
+    if namespace(lengths) is np and share:
         raise InputError(
             f"About {share:.1%} of episodes outlast the {lengths.max():,} steps seen of the longest, so the "
             f"value of whole episodes is unknown. Log a longer window, or pass horizon={lengths.max()} or "
             "less for the value of that many steps."
         )
-    return stranded & too_many
+    return unfinished & (lengths > 0) & (lengths == lengths.max()) & (share > 0)

@@ -8,21 +8,35 @@ from typing import Any
 import jax
 import numpy as np
 
-from ope_jax.core.arrays import PyTree, hash_ids
+from ope_jax.core.arrays import Array, PyTree, hash_ids
+from ope_jax.core.endings import Endings
 from ope_jax.core.episodes import PER_EPISODE, PER_STEP, Episodes, Fields
 
 
 @dataclass(frozen=True)
-class Steps(Fields):
+class Steps(Fields[np.ndarray]):
     """The fields of `Episodes` as NumPy arrays, with [N, H, ...] flattened to the T real steps [T, ...]."""
 
     numbers: np.ndarray | None = None  # [N] each episode's place in the whole log, if this is a part of it
-    keys: np.ndarray | None = None  # [N] random ids that follow an episode's content; see `keys`
+    keys: np.ndarray | None = None  # [N] random ids that follow an episode's content; see `episode_keys`
 
     @cached_property
     def starts(self) -> np.ndarray:
         """[N] where each episode begins."""
         return np.cumsum(self.lengths, dtype=np.int64) - self.lengths
+
+    @property
+    def has_propensities(self) -> bool:
+        return self.behavior_logp is not None or self.behavior_probs is not None
+
+    @property
+    def lasts(self) -> np.ndarray:
+        """[N] each episode's last step."""
+        return self.starts + self.lengths - 1
+
+    @cached_property
+    def endings(self) -> Endings:
+        return Endings.of(self, int(self.lengths.max()))
 
     @cached_property
     def episode(self) -> np.ndarray:
@@ -71,18 +85,28 @@ class Steps(Fields):
         fields = _mapped(self, lambda x: x[index], lambda x: x[rows])
         return Steps(**fields, numbers=self.places[rows], keys=self.ids[rows])
 
+    def at(self, index: np.ndarray, lengths: np.ndarray) -> "Steps":
+        """The same episodes, but made of the steps at `index`, with these lengths."""
+        return replace(self, **(_mapped(self, lambda x: x[index], lambda x: x) | {"lengths": lengths}))
+
     def pad(self, flat: np.ndarray) -> np.ndarray:
         """[T, ...] to [N, H, ...], padded with zeros."""
         padded = np.zeros((len(self.lengths), self.lengths.max(), *flat.shape[1:]), flat.dtype)
         padded[self.episode, self.step] = flat
         return padded
 
-    def unpad(self, padded: np.ndarray, axis: int = 0) -> np.ndarray:
+    def unpad(self, padded: Array, axis: int = 0) -> np.ndarray:
         """[N, H] at `axis` to [T]."""
         return _unpad(np.asarray(padded), self.lengths, axis)
 
     def to_episodes(self) -> Episodes:
         return Episodes(**_mapped(self, self.pad, lambda x: x))
+
+
+def take_actions(table: Array, actions: Array) -> np.ndarray:
+    """[T, D] the logged actions' entries in `table` [T, ..., A]."""
+    flat = table.reshape(len(table), -1, table.shape[-1])
+    return np.take_along_axis(flat, np.asarray(actions, np.int64).reshape(len(table), -1, 1), -1)[..., 0]
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -13,6 +13,7 @@ from ope_jax.estimators.blending import COLLAPSE, gap_variances, only, variance_
 from ope_jax.estimators.doubly_robust import DM, WDR
 from ope_jax.estimators.estimator import Blend, Estimator
 from ope_jax.estimators.marginal import MDR, MIS, windowed
+from ope_jax.estimators.plan import mean_weight_of
 
 MEMORY = 8
 DISAGREE = 2.5  # standard errors between two components
@@ -23,15 +24,15 @@ USABLE_SIZE = 10.0  # the effective sample size from which wdr is preferred to a
 ROUNDING = 1e-5
 
 # A component reached because the model failed a test is only as sure as wdr.
-_RECENT = replace(windowed(f"mdr with {MEMORY} steps of history", MEMORY), anchor=WDR)
-_POOR_MODEL = replace(MDR, name="mdr with a doubtful model", anchor=WDR)
+_RECENT = replace(windowed(f"mdr with {MEMORY} steps of history", MEMORY), unbiased=False)
+_POOR_MODEL = replace(MDR, name="mdr with a doubtful model", unbiased=False)
 _BY_MEMORY = MDR, _RECENT, WDR
 _COMPONENTS = (
     *_BY_MEMORY,
     _POOR_MODEL,
     DM,
     MIS,
-    *(component.check for component in _BY_MEMORY if component.check),
+    *filter(None, map(mean_weight_of, _BY_MEMORY)),
 )
 _AT_WDR, _AT_POOR_MODEL, _AT_DM, _AT_MIS = map(_COMPONENTS.index, (WDR, _POOR_MODEL, DM, MIS))
 

@@ -1,12 +1,12 @@
-"""Quantities that explain an estimate. They go through the same reduction, and so get standard errors."""
+"""Quantities that explain an estimate."""
 
 import numpy as np
 
 from ope_jax.core.arrays import Array, constant
 from ope_jax.estimators.block import View
 from ope_jax.estimators.doubly_robust import RESIDUAL
-from ope_jax.estimators.estimator import Estimator
-from ope_jax.estimators.importance import LAST, RETURN, STEP
+from ope_jax.estimators.estimator import statistic
+from ope_jax.estimators.importance import LAST, MEAN_WEIGHT, RETURN, STEP
 from ope_jax.estimators.reduction import ROWS, Term, WeightedMean, Weights
 
 LOG_RATIO_CAP = 40.0  # keeps the sum finite; no log can balance a ratio this large anyway
@@ -19,7 +19,7 @@ def _excess(view: View) -> Array:
 
 # Each ratio has mean 1 less the candidate's chance of an action that is never logged. Single steps have far
 # lighter tails than their product, so this tells missing coverage from bad luck where the mean weight cannot.
-EXCESS_RATIO = Estimator("excess_ratio", (WeightedMean(ROWS, Term("excess", _excess), normalised=True),))
+EXCESS_RATIO = statistic("excess_ratio", WeightedMean(ROWS, Term("excess", _excess), normalised=True))
 
 
 def _unlogged(view: View) -> Array:
@@ -28,9 +28,7 @@ def _unlogged(view: View) -> Array:
 
 
 # The share of a continuing value that lies past the end of the log.
-UNLOGGED_SHARE = Estimator(
-    "unlogged_share", (WeightedMean(LAST, Term("unlogged", _unlogged), normalised=True),)
-)
+UNLOGGED_SHARE = statistic("unlogged_share", WeightedMean(LAST, Term("unlogged", _unlogged), normalised=True))
 
 
 def _residual_sum(view: View) -> Array:
@@ -43,12 +41,15 @@ def _residual_sum(view: View) -> Array:
 
 # Its standard error tells how much the residuals vary over the whole log.
 _RESIDUALS = Term("residual_sum", _residual_sum)
-RESIDUAL_SUM = Estimator("residual_sum", (WeightedMean(ROWS, _RESIDUALS, normalised=True),))
+RESIDUAL_SUM = statistic("residual_sum", WeightedMean(ROWS, _RESIDUALS, normalised=True))
 
 # wdr - dm
-MODEL_GAP = Estimator("model_gap", (WeightedMean(STEP, RESIDUAL, normalised=True),))
+MODEL_GAP = statistic("model_gap", WeightedMean(STEP, RESIDUAL, normalised=True))
 
 _AS_LOGGED = Weights("logged", lambda view: view.block.log_logged_weights)
-LOGGED = Estimator(
-    "logged", (WeightedMean(_AS_LOGGED, RETURN, normalised=True),)
+LOGGED = statistic(
+    "logged", WeightedMean(_AS_LOGGED, RETURN, normalised=True)
 )  # the logging policy's own value
+
+
+AUXILIARY = MEAN_WEIGHT, EXCESS_RATIO, UNLOGGED_SHARE, RESIDUAL_SUM, MODEL_GAP, LOGGED

@@ -1,7 +1,7 @@
 """What the rules that choose among estimators share.
 
-A blend lists its components from the most biased to the least, then any gauges: mean weights that get no share,
-but tell how far the standard error of a component that uses those weights can be believed.
+A blend lists its components from the most biased to the least, then any mean weights. Those get no
+share, but tell how far the standard error of a component that uses those weights can be believed.
 """
 
 from ope_jax.core.arrays import Array, divide, namespace

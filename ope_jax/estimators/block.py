@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ope_jax.candidates.scores import Scores
 from ope_jax.core.arrays import Array, log, namespace
+from ope_jax.core.errors import InputError
 from ope_jax.estimators.log_weights import INFINITE, ZERO, log_discounts, prefix_sum
 
 
@@ -16,7 +17,7 @@ class PaddedLog(NamedTuple):
     lengths: Array  # [N]; 0 marks a row that is not there
     weights: Array  # [N]
     gamma: Array
-    censored: Array | None = None  # [N] see `censoring`
+    censored: Array | None = None  # [N] see `core.endings`
     logging_rate: Array | None = None  # [H]
     clusters: Array | None = None  # [N] in [0, N)
 
@@ -44,6 +45,10 @@ class Block:
         """[N, H]. Not stored: a comparison fused into each use is cheaper than reading a mask."""
         return self.steps < self.rows.lengths[:, None]
 
+    def total(self, values: Array) -> Array:
+        """[..., N] summed over the rows, by their weights."""
+        return self.xp.where(self.rows.lengths > 0, values, 0) @ self.row_weights
+
     def log_ratio_of_log(self) -> Array:
         """[N, H] the part of each step's log ratio that is the log's doing: row weights and censoring."""
         xp, rows = self.xp, self.rows
@@ -60,7 +65,10 @@ class Block:
 
 
 class View:
-    """One candidate on one block: the [N, H] quantities from which estimators are made."""
+    """One candidate on one block: the [N, H] quantities from which estimators are made.
+
+    `xp` is NumPy or `jax.numpy`, whichever the arrays are; use it for all arithmetic.
+    """
 
     def __init__(self, block: Block, scores: Scores) -> None:
         self.block, self.scores, self.xp = block, scores, block.xp
@@ -94,13 +102,23 @@ class View:
         """[N] G."""
         return self.block.returns if self.scores.v_end is None else self.rewards @ self.block.discounts
 
+    @property
+    def start_values(self) -> Array:
+        """[N] V(s_0)."""
+        return self.xp.where(self.block.rows.lengths > 0, self._values[:, 0], 0)
+
+    @property
+    def _values(self) -> Array:
+        if self.scores.v is None:
+            raise InputError('An estimator that reads the Q-model needs one: add "q" to its needs.')
+        return self.scores.v
+
     @cached_property
     def residuals(self) -> Array:
         """r_t + gamma V(s_t+1) - Q(s_t, a_t), with V = 0 after the end."""
         xp, block, rows = self.xp, self.block, self.block.rows
-        assert self.scores.v is not None
         runs_on = block.steps + 1 < rows.lengths[:, None]
-        v_next = xp.where(runs_on, xp.pad(self.scores.v[:, 1:], ((0, 0), (0, 1))), 0)
+        v_next = xp.where(runs_on, xp.pad(self._values[:, 1:], ((0, 0), (0, 1))), 0)
         if rows.logging_rate is not None:
             # A censored episode shows no next state, so the others stand in for it.
             v_next = v_next / xp.roll(rows.logging_rate, -1)

@@ -17,16 +17,36 @@ class Blend:
 
 @dataclass(frozen=True, eq=False)
 class Estimator:
-    """A sum of parts, or a blend of such sums."""
+    """A sum of weighted means. Intervals, verdicts, streaming and gradients follow from that.
+
+    Args:
+        name: for results and reports.
+        parts: the `WeightedMean`s to add up.
+        needs: which of "behavior_logp", "q" and "log_marginal" its weights and terms read.
+        unbiased: whether it tends to the true value as the log grows, whatever the Q-model. If not, its interval
+            takes in that of an estimator that does, and its verdict is at best `caution`.
+        blend, mean_weight, whole: for built-in estimators.
+
+    >>> halved = ope.Weights("halved", lambda view: view.log_weight / 2, per_step=True)
+    >>> reward = ope.Term("reward", lambda view: view.rewards)
+    >>> tempered = ope.Estimator("tempered", (ope.WeightedMean(halved, reward, normalised=True),))
+    """
 
     name: str
     parts: tuple[WeightedMean, ...] = ()
-    blend: Blend | None = None
-    needs: tuple[str, ...] = ()  # of "behavior_logp", "q", "log_marginal"
-    check: "Estimator | None" = None  # the mean of the weights that it rests on, which should be 1
-    anchor: "Estimator | None" = None  # if it may be biased: the unbiased one whose interval it takes in
+    needs: tuple[str, ...] = ("behavior_logp",)
+    unbiased: bool = False
+    blend: Blend | None = None  # in place of parts
+    mean_weight: "Estimator | None" = (
+        None  # of the weights that it rests on, if they are not products of ratios
+    )
     whole: bool = False  # needs all episodes at once, and of each only the last weight and the return
 
     @property
     def components(self) -> tuple["Estimator", ...]:
         return self.blend.components if self.blend else (self,)
+
+
+def statistic(name: str, part: WeightedMean) -> Estimator:
+    """A quantity that is no value, but goes through the same reduction and so gets a standard error."""
+    return Estimator(name, (part,), needs=(), unbiased=True)

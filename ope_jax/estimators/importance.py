@@ -1,6 +1,6 @@
 """Importance sampling, by trajectory and per decision (Precup, Sutton & Singh 2000)."""
 
-from ope_jax.estimators.estimator import Estimator
+from ope_jax.estimators.estimator import Estimator, statistic
 from ope_jax.estimators.reduction import Term, WeightedMean, Weights
 
 STEP = Weights("step", lambda view: view.log_weight, per_step=True)
@@ -10,11 +10,11 @@ REWARD = Term("reward", lambda view: view.rewards)
 RETURN = Term("return", lambda view: view.returns)
 ONE = Term("one", lambda view: view.xp.ones_like(view.block.returns))
 
-MEAN_WEIGHT = Estimator("mean_weight", (WeightedMean(LAST, ONE, normalised=False),))
+MEAN_WEIGHT = statistic("mean_weight", WeightedMean(LAST, ONE, normalised=False))
 
 
 def _weighted(name: str, part: WeightedMean) -> Estimator:
-    return Estimator(name, (part,), needs=("behavior_logp",), check=MEAN_WEIGHT)
+    return Estimator(name, (part,), unbiased=True)
 
 
 IS = _weighted("is", WeightedMean(LAST, RETURN, normalised=False))  # mean of w_last G

@@ -1,5 +1,6 @@
 """Cumulative importance ratios in log space."""
 
+import chex
 import jax
 import numpy as np
 
@@ -41,9 +42,9 @@ def prefix_sum(x: Array) -> Array:
     return prefix_sum(chunks).reshape(count, -1)
 
 
-def log_discounts(gamma: Array, width: int) -> Array:
+def log_discounts(gamma: chex.Numeric, width: int) -> Array:
     """[width] t log(gamma). Kept in logs because gamma^t may underflow where the weight overflows."""
     xp = namespace(gamma)
-    return xp.arange(width, dtype=gamma.dtype) * xp.where(
+    return xp.arange(width, dtype=xp.result_type(gamma)) * xp.where(
         gamma > 0, xp.log(xp.where(gamma > 0, gamma, 1)), ZERO
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from ope_jax.core.arrays import Array, divide, namespace, sqrt
 from ope_jax.estimators.blending import variance_inflation
-from ope_jax.estimators.doubly_robust import MODEL, RESIDUAL, WDR
+from ope_jax.estimators.doubly_robust import RESIDUAL, START_VALUE, WDR
 from ope_jax.estimators.estimator import Blend, Estimator
 from ope_jax.estimators.importance import MEAN_WEIGHT, STEP
 from ope_jax.estimators.reduction import WeightedMean
@@ -45,8 +45,8 @@ def _least_squared_error(values: Array, covariance: Array) -> Array:
 
 
 def _return(steps: int) -> Estimator:
-    parts = MODEL, WeightedMean(STEP, RESIDUAL, normalised=True, steps=steps)
-    return Estimator(f"wdr_{steps}", parts, needs=WDR.needs, check=MEAN_WEIGHT, anchor=WDR)
+    parts = START_VALUE, WeightedMean(STEP, RESIDUAL, normalised=True, steps=steps)
+    return Estimator(f"wdr_{steps}", parts, needs=WDR.needs)
 
 
 _COMPONENTS = *map(_return, WEIGHTED_STEPS), WDR, MEAN_WEIGHT

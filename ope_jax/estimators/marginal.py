@@ -8,8 +8,8 @@ from functools import partial
 
 from ope_jax.core.arrays import Array, namespace
 from ope_jax.estimators.block import View
-from ope_jax.estimators.doubly_robust import MODEL, RESIDUAL
-from ope_jax.estimators.estimator import Estimator
+from ope_jax.estimators.doubly_robust import RESIDUAL, START_VALUE
+from ope_jax.estimators.estimator import Estimator, statistic
 from ope_jax.estimators.importance import ONE, REWARD
 from ope_jax.estimators.log_weights import INFINITE, ZERO, is_infinite, prefix_sum
 from ope_jax.estimators.reduction import WeightedMean, Weights
@@ -42,16 +42,18 @@ def marginal_weights(memory: int) -> tuple[Weights, Estimator]:
     """The weights of every step, and the mean of the last ones, which should be 1."""
     log, name = partial(_log_weight, memory), f"marginal_{memory}"
     last = Weights(f"last_{name}", lambda view: log(view)[:, -1])
-    return Weights(name, log, per_step=True), Estimator(
-        f"mean_{name}", (WeightedMean(last, ONE, normalised=False),)
+    return Weights(name, log, per_step=True), statistic(
+        f"mean_{name}", WeightedMean(last, ONE, normalised=False)
     )
 
 
 def windowed(name: str, memory: int) -> Estimator:
     """`mdr` at memory 0, and `wdr` once the memory spans the episode."""
-    weights, check = marginal_weights(memory)
-    parts = MODEL, WeightedMean(weights, RESIDUAL, normalised=True)
-    return Estimator(name, parts, needs=("behavior_logp", "q", "log_marginal"), check=check)
+    weights, mean = marginal_weights(memory)
+    parts = START_VALUE, WeightedMean(weights, RESIDUAL, normalised=True)
+    return Estimator(
+        name, parts, needs=("behavior_logp", "q", "log_marginal"), unbiased=True, mean_weight=mean
+    )
 
 
 MDR = windowed("mdr", 0)  # dm + sum_t gamma^t sum(m_t delta_t) / sum(m_t)
@@ -61,6 +63,5 @@ MIS = Estimator(
     "mis",
     (WeightedMean(MDR.parts[1].weights, REWARD, normalised=True),),
     needs=("behavior_logp", "log_marginal"),
-    check=MDR.check,
-    anchor=MDR,
+    mean_weight=MDR.mean_weight,
 )

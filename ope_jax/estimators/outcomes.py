@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import chex
 import jax
 import numpy as np
 
@@ -29,7 +30,7 @@ def outcomes_of(block: Block) -> Outcomes:
     xp, weights = block.xp, block.row_weights
     shares = divide(weights, weights.sum())
 
-    def describe(x: Array, discounts: Array) -> tuple[Array, Array]:
+    def describe(x: Array, discounts: chex.Numeric) -> tuple[Array, Array]:
         mean = _average(shares, x)
         return mean * discounts, _average(shares, (x - mean) ** 2) * discounts**2
 

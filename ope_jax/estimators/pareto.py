@@ -6,7 +6,7 @@ import numpy as np
 from ope_jax.core.arrays import Array, constant, namespace
 from ope_jax.estimators.block import View
 from ope_jax.estimators.estimator import Estimator
-from ope_jax.estimators.importance import LAST, MEAN_WEIGHT, RETURN
+from ope_jax.estimators.importance import LAST, RETURN
 from ope_jax.estimators.reduction import WeightedMean, Weights
 
 MIN_TAIL = 5
@@ -37,7 +37,7 @@ def fit_tail(excess: Array, size: Array) -> tuple[Array, Array]:
 
 def smooth(log_weight: Array, count: Array) -> Array:
     """[N] log weights, `count` of them real, with the largest moved to the quantiles of their fitted tail."""
-    xp, room = namespace(log_weight), int(tail_size(np.int64(len(log_weight))))
+    xp, room = namespace(log_weight), int(tail_size(np.array(len(log_weight))))
     if room < MIN_TAIL:
         return log_weight
     top = -np.sort(-log_weight)[: room + 1] if xp is np else jax.lax.top_k(log_weight, room + 1)[0]
@@ -60,4 +60,4 @@ def _smoothed(view: View) -> Array:
 
 
 _PART = WeightedMean(Weights("smoothed", _smoothed), RETURN, normalised=True)
-PSIS = Estimator("psis", (_PART,), needs=("behavior_logp",), check=MEAN_WEIGHT, whole=True)
+PSIS = Estimator("psis", (_PART,), unbiased=True, whole=True)

@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from ope_jax.candidates.scores import Scores
+import chex
+
+from ope_jax.candidates.scores import ScoreFields
 from ope_jax.core.arrays import Array, namespace
 from ope_jax.estimators.auxiliary import LOGGED, MODEL_GAP, RESIDUAL_SUM, UNLOGGED_SHARE
+from ope_jax.estimators.doubly_robust import WDR
 from ope_jax.estimators.estimator import Estimator
-from ope_jax.estimators.importance import MEAN_WEIGHT
+from ope_jax.estimators.importance import MEAN_WEIGHT, WPDIS
+from ope_jax.estimators.marginal import MDR
 from ope_jax.estimators.reduction import ROWS, Totals, WeightedMean, scaled_value
 
 
@@ -33,12 +37,8 @@ class Plan:
             for estimator in (*self.estimators, *self.auxiliary)
             for component in estimator.components
         ]
-        anchors = [
-            component.anchor
-            for component in components
-            if component.anchor and set(component.anchor.needs) <= self.inputs
-        ]
-        support = [component.check for component in (*components, *anchors) if component.check]
+        anchors = [each for each in map(anchor_of, components) if each and set(each.needs) <= self.inputs]
+        support = list(filter(None, map(mean_weight_of, (*components, *anchors))))
         support += [LOGGED] * ("clusters" in self.inputs)
         if self.weighted:
             modelled = any("q" in component.needs for component in (*components, *anchors))
@@ -65,16 +65,25 @@ class Plan:
         )
 
 
-def given_inputs(behavior_logp: Array | None, scores: Scores, clustered: bool) -> frozenset[str]:
+def anchor_of(estimator: Estimator) -> Estimator | None:
+    """For one that may be biased: the unbiased estimator whose interval it takes in."""
+    if estimator.unbiased:
+        return None
+    return WDR if "q" in estimator.needs else MDR if "log_marginal" in estimator.needs else WPDIS
+
+
+def mean_weight_of(estimator: Estimator) -> Estimator | None:
+    """The mean of the weights that it rests on, which should be 1."""
+    return estimator.mean_weight or (MEAN_WEIGHT if "behavior_logp" in estimator.needs else None)
+
+
+def given_inputs(behavior_logp: Array | None, scores: ScoreFields, clustered: bool) -> frozenset[str]:
     """Which of the things that estimators and their intervals need are at hand."""
-    inputs = {
-        "behavior_logp": behavior_logp,
-        **{name: getattr(scores, name) for name in ("q", "log_marginal", "v_end")},
-    }
-    return frozenset([name for name, array in inputs.items() if array is not None] + ["clusters"] * clustered)
+    given = scores.given.keys() & {"q", "log_marginal", "v_end"}
+    return frozenset([*given] + ["behavior_logp"] * (behavior_logp is not None) + ["clusters"] * clustered)
 
 
-def component_values(estimator: Estimator, totals: Totals, gamma: Array) -> Array:
+def component_values(estimator: Estimator, totals: Totals, gamma: chex.Numeric) -> Array:
     """[..., R] the value of each component of a blend."""
     return namespace(totals).stack(
         [scaled_value(component.parts, totals, gamma)[0] for component in estimator.components], -1
@@ -82,7 +91,7 @@ def component_values(estimator: Estimator, totals: Totals, gamma: Array) -> Arra
 
 
 def scaled_value_of(
-    estimator: Estimator, totals: Totals, shares: dict[str, Array], gamma: Array
+    estimator: Estimator, totals: Totals, shares: dict[str, Array], gamma: chex.Numeric
 ) -> tuple[Array, Array]:
     """[...] the value in units of exp(log scale), and that log scale."""
     if not estimator.blend:

@@ -6,31 +6,66 @@ second pass, given the merged sums, takes each episode's influence on that value
 """
 
 from collections.abc import Callable, Collection, Iterable
+from functools import reduce
+from operator import add
 from typing import NamedTuple, TypeAlias
 
+import chex
 import numpy as np
 
 from ope_jax.core.arrays import Array, constant, divide, namespace
+from ope_jax.core.episodes import require_shape
 from ope_jax.estimators.block import View
 from ope_jax.estimators.log_weights import ZERO, log_discounts
 
 
 class Weights(NamedTuple):
+    """How a `WeightedMean` weights the episodes.
+
+    Args:
+        name: for messages.
+        log: from one candidate's `View` to the log weights, row weights included.
+        per_step: they are [N, at least H], and an ended episode keeps its last weight; otherwise [N].
+
+    >>> last = ope.Weights("last", lambda view: view.log_weight[:, -1])
+    """
+
     name: str
-    log: Callable[[View], Array]  # [N, >= H] if `per_step`, else [N]; row weights included
+    log: Callable[[View], Array]
     per_step: bool = False
 
 
 class Term(NamedTuple):
+    """What a `WeightedMean` averages.
+
+    Args:
+        name: for messages.
+        values: from one candidate's `View` to [N, H] or [N], as its weights; finite, and 0 after an episode's end.
+
+    >>> gains = ope.Term("gains", lambda view: view.xp.maximum(view.rewards, 0))
+    """
+
     name: str
-    values: Callable[[View], Array]  # [N, H] or [N], as its weights; finite, and 0 after an episode's end
+    values: Callable[[View], Array]
 
 
 class WeightedMean(NamedTuple):
+    """sum_t gamma^t sum_i w_it x_it / z_t: a part of an `Estimator`.
+
+    Args:
+        weights: w.
+        term: x.
+        normalised: z_t is the sum of the weights; otherwise it is the number of episodes.
+        steps: only the first so many count.
+
+    >>> last = ope.Weights("last", lambda view: view.log_weight[:, -1])
+    >>> wis = ope.WeightedMean(last, ope.Term("return", lambda view: view.returns), normalised=True)
+    """
+
     weights: Weights
     term: Term
-    normalised: bool  # divide by the sum of the weights, else by the number of episodes
-    steps: int | None = None  # only the first so many columns
+    normalised: bool
+    steps: int | None = None
 
 
 class Sums(NamedTuple):
@@ -59,6 +94,11 @@ class Reducer:
         """The shift [C], and the weights [N, >= C] with each column's largest at 1."""
         if weights.name not in self._weights:
             log = weights.log(self.view)
+            count = len(self.view.block.returns)
+            shape, words = (
+                ((count, None), "[episodes, steps]") if weights.per_step else ((count,), "[episodes]")
+            )
+            require_shape(f"The weights {weights.name!r}", log, shape, words)
             log = log if weights.per_step else log[:, None]
             # The floor keeps a column of zero weights at zero.
             shift = constant(self.xp.maximum(log.max(0), ZERO / 10))
@@ -70,7 +110,8 @@ class Reducer:
         key = part.weights.name, part.term.name
         if key not in self._products:
             shift, weight = self.weights(part.weights)
-            term = part.term.values(self.view)
+            term, shape = part.term.values(self.view), (len(weight), len(shift))[: 1 + part.weights.per_step]
+            require_shape(f"The term {part.term.name!r}", term, shape, f"{shape}, to go with its weights")
             self._products[key] = weight[:, : len(shift)] * (term if part.weights.per_step else term[:, None])
         return self._products[key]
 
@@ -111,7 +152,7 @@ class Reducer:
         """The second pass: [N] each episode's influence on the value, in units of exp(`log_scale`)."""
         parts = tuple(parts)
         scale = log_scale(parts, totals, self.view.block.rows.gamma)
-        return sum(self._influence(part, totals, scale) for part in parts)
+        return reduce(add, (self._influence(part, totals, scale) for part in parts))
 
     def _influence(self, part: WeightedMean, totals: Totals, scale: Array) -> Array:
         xp, block, sums = self.xp, self.view.block, totals[part.weights.name]
@@ -136,7 +177,7 @@ def episode_count(totals: Totals) -> Array:
     return (rows.weight * namespace(rows).exp(rows.shift))[..., 0]
 
 
-def log_scale(parts: Iterable[WeightedMean], totals: Totals, gamma: Array) -> Array:
+def log_scale(parts: Iterable[WeightedMean], totals: Totals, gamma: chex.Numeric) -> Array:
     """[...] the log of a unit in which unnormalised sums cannot overflow."""
     xp = namespace(totals)
     scale = xp.zeros_like(totals[ROWS.name].shift[..., 0])
@@ -147,7 +188,7 @@ def log_scale(parts: Iterable[WeightedMean], totals: Totals, gamma: Array) -> Ar
     return constant(scale)
 
 
-def scaled_value(parts: Iterable[WeightedMean], totals: Totals, gamma: Array) -> tuple[Array, Array]:
+def scaled_value(parts: Iterable[WeightedMean], totals: Totals, gamma: chex.Numeric) -> tuple[Array, Array]:
     """[...] the estimate in units of exp(`log_scale`), and that log."""
     parts = tuple(parts)
     scale = log_scale(parts, totals, gamma)
@@ -155,15 +196,15 @@ def scaled_value(parts: Iterable[WeightedMean], totals: Totals, gamma: Array) ->
         _factor(part, totals, gamma, scale) * totals[part.weights.name].terms[part.term.name]
         for part in parts
     )
-    return sum(columns.sum(-1) for columns in each), scale
+    return reduce(add, (columns.sum(-1) for columns in each)), scale
 
 
-def _log_discounts(part: WeightedMean, gamma: Array, width: int) -> Array:
+def _log_discounts(part: WeightedMean, gamma: chex.Numeric, width: int) -> Array:
     logs = log_discounts(gamma, width)
     return logs if part.steps is None else namespace(logs).where(np.arange(width) < part.steps, logs, ZERO)
 
 
-def _factor(part: WeightedMean, totals: Totals, gamma: Array, scale: Array) -> Array:
+def _factor(part: WeightedMean, totals: Totals, gamma: chex.Numeric, scale: Array) -> Array:
     """[..., C] what each column's sum is multiplied by; 0 under a zero denominator."""
     xp, sums = namespace(totals), totals[part.weights.name]
     discounts = _log_discounts(part, gamma, sums.shift.shape[-1])

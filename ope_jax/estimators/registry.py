@@ -1,15 +1,20 @@
 """The estimators by name, and which of them the inputs allow."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import starmap
 
 from ope_jax.core.errors import InputError, suggest
 from ope_jax.estimators.auto import AUTO
+from ope_jax.estimators.auxiliary import AUXILIARY
 from ope_jax.estimators.doubly_robust import DM, DR, WDR
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.importance import IS, PDIS, WIS, WPDIS
 from ope_jax.estimators.magic import MAGIC
 from ope_jax.estimators.marginal import MDR, MIS
 from ope_jax.estimators.pareto import PSIS
+from ope_jax.estimators.reduction import WeightedMean
 from ope_jax.estimators.weight_control import CLIP, SHRINK, SWITCH
 
 STANDARD = (IS, WIS, PDIS, WPDIS, DM, DR, WDR)
@@ -20,29 +25,61 @@ ESTIMATORS = {
 # A report leads with the first of these that it has.
 HEADLINES = ("auto", "wdr", "wpdis", "dm")
 
-_SOURCES = {
+NEEDS = {
     "behavior_logp": "the logged propensities (Episodes.behavior_logp)",
     "q": "a Q-model (Scores.q and Scores.v, or candidates and observations for evaluate to fit one on)",
     "log_marginal": "marginal ratios (Scores.log_marginal, or inputs for evaluate to fit them on)",
 }
 
 
-def choose_estimators(names: Iterable[str] | None, given: Collection[str]) -> tuple[Estimator, ...]:
-    """The named estimators, or else every standard one whose needs are among `given`."""
-    if names is None:
-        allowed = tuple(estimator for estimator in STANDARD if set(estimator.needs) <= set(given))
+def choose_estimators(
+    wanted: Iterable[str | Estimator] | None, inputs: Collection[str]
+) -> tuple[Estimator, ...]:
+    """Those that are `wanted`, or else every standard one whose needs are among the `inputs`."""
+    if wanted is None:
+        allowed = tuple(estimator for estimator in STANDARD if set(estimator.needs) <= set(inputs))
         if not allowed:
-            raise InputError(
-                f"Nothing can be estimated without {_SOURCES['behavior_logp']} or {_SOURCES['q']}."
-            )
+            raise InputError(f"Nothing can be estimated without {NEEDS['behavior_logp']} or {NEEDS['q']}.")
         return allowed
-    names = (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
-    if not names:
+    chosen = tuple(dict.fromkeys(map(_resolve, [wanted] if isinstance(wanted, str | Estimator) else wanted)))
+    if not chosen:
         raise InputError("estimators is empty: name at least one, or leave it out.")
-    for name in names:
-        if name not in ESTIMATORS:
-            raise InputError(f"Unknown estimator {name!r}: {suggest(name, ESTIMATORS)}")
-        missing = [_SOURCES[need] for need in ESTIMATORS[name].needs if need not in given]
-        if missing:
-            raise InputError(f"The estimator {name!r} needs {' and '.join(missing)}.")
-    return tuple(ESTIMATORS[name] for name in names)
+    if len({each.name for each in chosen}) < len(chosen):
+        raise InputError("Two different estimators have the same name.")
+    require_inputs(chosen, inputs)
+    return chosen
+
+
+def require_inputs(estimators: Iterable[Estimator], inputs: Collection[str]) -> None:
+    for estimator in estimators:
+        if missing := [NEEDS[need] for need in estimator.needs if need not in inputs]:
+            raise InputError(f"The estimator {estimator.name!r} needs {' and '.join(missing)}.")
+
+
+def _resolve(wanted: str | Estimator) -> Estimator:
+    if isinstance(wanted, Estimator):
+        return wanted if wanted in ESTIMATORS.values() else _adopt(wanted)
+    if not isinstance(wanted, str) or wanted not in ESTIMATORS:
+        raise InputError(f"Unknown estimator {wanted!r}: {suggest(str(wanted), ESTIMATORS)}")
+    return ESTIMATORS[wanted]
+
+
+@lru_cache(256)  # the same object each time, so that it is compiled once
+def _adopt(own: Estimator) -> Estimator:
+    """The user's, with names for its weights and terms that nothing else has: sums are kept by name."""
+    if own.name in (*ESTIMATORS, *(each.name for each in AUXILIARY)):
+        raise InputError(f"The name {own.name!r} is taken: give your estimator another.")
+    parts = own.parts if isinstance(own.parts, Sequence) else ()
+    if not parts or not all(isinstance(part, WeightedMean) for part in parts):
+        raise InputError(f"The parts of {own.name!r} must be a tuple of ope.WeightedMean.")
+    if isinstance(own.needs, str) or not own.needs or not set(own.needs) <= NEEDS.keys():
+        raise InputError(
+            f"The needs of {own.name!r} must be a tuple of some of {', '.join(map(repr, NEEDS))}."
+        )
+
+    def renamed(i: int, part: WeightedMean) -> WeightedMean:
+        weights = part.weights._replace(name=f"{part.weights.name} of {own.name}[{i}]")
+        term = part.term._replace(name=f"{part.term.name} of {own.name}[{i}]")
+        return part._replace(weights=weights, term=term)
+
+    return replace(own, parts=tuple(starmap(renamed, enumerate(parts))))

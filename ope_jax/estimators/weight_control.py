@@ -11,7 +11,7 @@ from functools import partial
 from ope_jax.core.arrays import Array, namespace
 from ope_jax.estimators.blending import gap_variances, only, variance_inflation
 from ope_jax.estimators.block import View
-from ope_jax.estimators.doubly_robust import MODEL, WDR
+from ope_jax.estimators.doubly_robust import START_VALUE, WDR
 from ope_jax.estimators.estimator import Blend, Estimator
 from ope_jax.estimators.importance import MEAN_WEIGHT, REWARD, WPDIS
 from ope_jax.estimators.reduction import ROWS, Term, WeightedMean, Weights
@@ -51,17 +51,14 @@ def _corrected(name: str, control: Control, threshold: float) -> tuple[WeightedM
         weight = xp.exp(xp.minimum(log_weight, LOG_WEIGHT_CAP))
         return (control(weight, threshold) * view.residuals) @ block.discounts
 
-    return MODEL, WeightedMean(ROWS, Term(f"{name}_{threshold:g}", correction), normalised=True)
+    return START_VALUE, WeightedMean(ROWS, Term(f"{name}_{threshold:g}", correction), normalised=True)
 
 
 def _thresholded(
     name: str, parts: Callable[[float], tuple[WeightedMean, ...]], uncontrolled: Estimator
 ) -> Estimator:
     needs = uncontrolled.needs
-    components = (
-        Estimator(f"{name}_{c:g}", parts(c), needs=needs, check=MEAN_WEIGHT, anchor=uncontrolled)
-        for c in THRESHOLDS
-    )
+    components = (Estimator(f"{name}_{c:g}", parts(c), needs=needs) for c in THRESHOLDS)
     return Estimator(name, blend=Blend((*components, uncontrolled, MEAN_WEIGHT), least_error), needs=needs)
 
 

@@ -1,130 +1,121 @@
-"""Running a stage of the kernel over tiles, for all candidates, on every local device."""
+"""Running one pass of the kernel over tiles, for all candidates, on every local device."""
 
 import math
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import cache, partial
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from itertools import cycle
+from typing import TypeAlias
 
 import jax
 import numpy as np
 
 from ope_jax.candidates.scores import SCORES_PER_STEP, Scores
+from ope_jax.core import budgets
 from ope_jax.core.arrays import PyTree, device_float
-from ope_jax.estimators.block import Block, PaddedLog
+from ope_jax.core.padding import aligned
+from ope_jax.estimators.block import Block, PaddedLog, View
 from ope_jax.estimators.plan import Plan
-from ope_jax.evaluation.tiles import ALIGNMENT, Tile, aligned
-from ope_jax.pure.passes import group_size, map_candidates
+from ope_jax.estimators.reduction import Reducer
+from ope_jax.evaluation.tiles import Tile
+from ope_jax.pure.candidate_loop import group_size, map_candidates
 
-# (plan, block, one candidate's scores, what is given for that candidate, what is given for the tile)
-Stage: TypeAlias = Callable[[Plan, Block, Scores, PyTree, PyTree], PyTree]
-
-CPU_CALL_CELLS = 2**22  # enough candidates to share the work on the log itself
-ACCELERATOR_CALL_CELLS = 2**26
-NUMPY_CALL_CELLS = 2**18
-KEPT_BYTES = 2**27  # of staging memory between runs
-
-_spare: list[np.ndarray] = []
+# (plan, one candidate's reducer, what is given for that candidate, what is given for the tile)
+Pass: TypeAlias = Callable[[Plan, Reducer, PyTree, PyTree], PyTree]
 
 
-class Job(NamedTuple):
-    tile: Tile
-    rows: PaddedLog
-    scores: Scores  # of the tile's whole batch
-    shared: PyTree = None
-
-
-class Done(NamedTuple):
-    job: Job
-    results: PyTree  # [K, ...]
-
-
-def run(stage: Stage, plan: Plan, jobs: Iterable[Job], given: PyTree = None) -> Iterator[Done]:
-    """Results in the order of `jobs`. Workers overlap one call's copying with another's arithmetic."""
-    devices = jax.local_devices()
-    workers = max(2, len(devices))
-    call = partial(_call, stage, plan, given, device_float() == np.float64)
+def dispatch(
+    kernel: Pass,
+    plan: Plan,
+    tiles: Iterable[Tile],
+    given: PyTree = None,
+    for_tile: Callable[[Tile], PyTree] = lambda _: None,
+) -> Iterator[tuple[Tile, PyTree]]:
+    """Each tile in order, with its results [K, ...]. Workers overlap one call's copying with another's arithmetic."""
+    devices, workers = cycle(jax.local_devices()), max(2, jax.local_device_count())
+    call = partial(_call, kernel, plan, given, device_float() == np.float64, threading.local())
     pool = ThreadPoolExecutor(workers)
-    waiting: deque[tuple[Job, list[Future]]] = deque()
-    calls = 0
+    waiting: deque[tuple[Tile, list[Future]]] = deque()
     try:
-        for job in jobs:
-            count, size = len(job.scores.logp), _call_size(job.tile, len(job.scores.logp), workers)
-            futures = []
-            for start in range(0, count, size):
-                futures.append(pool.submit(call, job, start, size, devices[calls % len(devices)]))
-                calls += 1
-            waiting.append((job, futures))
+        for tile in tiles:
+            size, shared = _call_size(tile, workers), (tile.log, for_tile(tile))
+            starts = range(0, tile.scores.count, size)
+            waiting.append(
+                (tile, [pool.submit(call, tile, shared, at, size, next(devices)) for at in starts])
+            )
             while sum(len(each) for _, each in waiting) - len(waiting[0][1]) >= workers:
                 yield _collect(*waiting.popleft())
         while waiting:
             yield _collect(*waiting.popleft())
     finally:
         pool.shutdown(cancel_futures=True)
-        if sum(map(len, _spare)) > KEPT_BYTES:
-            _spare.clear()
 
 
-def _call_size(tile: Tile, count: int, workers: int) -> int:
-    """Candidates a call: a power of two, so that few sizes get compiled."""
-    budget = CPU_CALL_CELLS if jax.default_backend() == "cpu" else ACCELERATOR_CALL_CELLS
-    fits = (budget if tile.compiled else NUMPY_CALL_CELLS) / (tile.shape[0] * tile.shape[1])
+def _call_size(tile: Tile, workers: int) -> int:
+    """Candidates a call. If compiled, a power of two, so that there are few sizes."""
+    count, cells = tile.scores.count, math.prod(tile.shape)
     if not tile.compiled:
-        return min(max(1, int(fits)), count)
-    return 1 << max(0, round(np.log2(min(fits, count / workers))))
+        return min(max(1, budgets.NUMPY_CALL_CELLS // cells), count)
+    return 1 << max(0, round(np.log2(min(budgets.device().call_cells / cells, count / workers))))
 
 
-def _collect(job: Job, futures: list[Future]) -> Done:
+def _collect(tile: Tile, futures: list[Future]) -> tuple[Tile, PyTree]:
     parts = [future.result() for future in futures]
-    return Done(job, jax.tree.map(lambda *x: np.concatenate(x)[: len(job.scores.logp)], *parts))
+    return tile, jax.tree.map(lambda *x: np.concatenate(x)[: tile.scores.count], *parts)
 
 
 def _call(
-    stage: Stage, plan: Plan, given: PyTree, x64: bool, job: Job, start: int, size: int, device: jax.Device
+    kernel: Pass,
+    plan: Plan,
+    given: PyTree,
+    x64: bool,
+    worker: threading.local,
+    tile: Tile,
+    shared: tuple[PaddedLog, PyTree],
+    start: int,
+    size: int,
+    device: jax.Device,
 ) -> PyTree:
-    tile, dtype, count = job.tile, job.rows.gamma.dtype, len(job.scores.logp)
+    scores, dtype = tile.scores, shared[0].gamma.dtype
     # A compiled call is always full: the last candidate is repeated.
-    chosen = np.arange(start, start + size if tile.compiled else min(start + size, count)).clip(max=count - 1)
-    sources = {name: x for name in SCORES_PER_STEP if (x := getattr(job.scores, name)) is not None}
-    # Padding holds anything, and what overflows is caught by its verdict.
-    with _staging((len(sources), len(chosen), *tile.shape), dtype) as staged, np.errstate(all="ignore"):
-        for stack, source in zip(staged, sources.values(), strict=True):
-            for out, k in zip(stack, chosen, strict=True):
-                tile.fill(out, source[k])
-        after = None if job.scores.v_end is None else tile.per_episode(job.scores.v_end[chosen], dtype)
-        scores = Scores(**dict(zip(sources, staged, strict=True)), v_end=after)
-        inputs = job.rows, scores, jax.tree.map(lambda x: x[chosen].astype(dtype), given), job.shared
+    chosen = np.arange(start, start + size if tile.compiled else min(start + size, scores.count)).clip(
+        max=scores.count - 1
+    )
+    with np.errstate(all="ignore"):  # padding holds anything, and what overflows is caught by its verdict
+        staged = {}
+        for name in scores.given.keys() & SCORES_PER_STEP:
+            staged[name] = _staging(worker, name, (len(chosen), *tile.shape), dtype)
+            for out, k in zip(staged[name], chosen, strict=True):
+                scores.copy_into(name, k, tile, out)
+        after = None if scores.v_end is None else tile.per_episode(scores.v_end[chosen], dtype)
+        inputs = (
+            *shared,
+            Scores(**staged, v_end=after),
+            jax.tree.map(lambda x: x[chosen].astype(dtype), given),
+        )
         if not tile.compiled:
-            return _apply(stage, plan, *inputs)
+            return _apply(kernel, plan, *inputs)
         with jax.enable_x64(x64), jax.default_matmul_precision("highest"):  # both are per thread
-            return jax.device_get(_compiled(stage, plan)(*jax.device_put(inputs, device)))
+            return jax.device_get(_compiled_apply(kernel, plan, *jax.device_put(inputs, device)))
 
 
-@contextmanager
-def _staging(shape: tuple[int, ...], dtype: np.dtype) -> Iterator[list[np.ndarray]]:
-    """`shape[0]` aligned arrays, in memory that is used again: fresh pages cost more than the copy into them."""
-    size = math.prod(shape[1:]) * dtype.itemsize
-    stride = size + -size % ALIGNMENT
-    try:
-        memory = _spare.pop()
-    except IndexError:
-        memory = np.empty(0, np.uint8)
-    if len(memory) < shape[0] * stride:
-        memory = aligned((shape[0] * stride,), memory.dtype)
-    yield [memory[i * stride :][:size].view(dtype).reshape(shape[1:]) for i in range(shape[0])]
-    _spare.append(memory)
+def _staging(worker: threading.local, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """In memory that this worker uses again: fresh pages cost more than the copy into them."""
+    size = math.prod(shape) * dtype.itemsize
+    if len(getattr(worker, name, ())) < size:
+        setattr(worker, name, aligned((size,), np.dtype(np.uint8)))
+    return getattr(worker, name)[:size].view(dtype).reshape(shape)
 
 
-def _apply(
-    stage: Stage, plan: Plan, rows: PaddedLog, scores: Scores, given: PyTree, shared: PyTree
-) -> PyTree:
-    block = Block(rows)
-    group = group_size(rows.rewards.size)
-    return map_candidates(lambda one: stage(plan, block, one[0], one[1], shared), (scores, given), group)
+def _apply(kernel: Pass, plan: Plan, log: PaddedLog, shared: PyTree, scores: Scores, given: PyTree) -> PyTree:
+    block = Block(log)
+    return map_candidates(
+        lambda one: kernel(plan, Reducer(View(block, one[0])), one[1], shared),
+        (scores, given),
+        group_size(log.rewards.size),
+    )
 
 
-@cache
-def _compiled(stage: Stage, plan: Plan) -> Callable[..., PyTree]:
-    return jax.jit(partial(_apply, stage, plan))
+_compiled_apply = jax.jit(_apply, static_argnums=(0, 1))

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ope_jax.candidates.action_basis import ActionBasis
+from ope_jax.candidates.batch import Batch
 from ope_jax.core.arrays import divide
-from ope_jax.core.steps import Steps
-from ope_jax.models.features import ActionBasis, StateCoder, time_features
-from ope_jax.models.logged import MOST_LOG_RATIO, log_ratios
-from ope_jax.models.networks.targets import episodic_discounts, to_go
+from ope_jax.models.features import StateCoder, time_features
+from ope_jax.models.products import MOST_LOG_RATIO, log_ratios
+from ope_jax.models.returns import episodic_discounts, to_go
 
 MAX_INPUTS, MAX_ACTIONS = 1024, 64
 FITTED_STEPS, PRODUCTS = 2**16, 2**33  # in a fit; the latter is steps x inputs^2
@@ -23,7 +24,8 @@ class Balance(NamedTuple):
     luck: float
 
 
-def check_balance(steps: Steps, logp: np.ndarray, choices: int | None, gamma: float) -> Balance:
+def check_balance(batch: Batch, gamma: float) -> Balance:
+    steps, choices = batch.steps, batch.scoring.choices
     times, actions = time_features(int(steps.lengths.max()), gamma), np.asarray(steps.actions)
     state = (
         times[steps.step]
@@ -39,7 +41,7 @@ def check_balance(steps: Steps, logp: np.ndarray, choices: int | None, gamma: fl
     # The action is in the fit so that its own effect does not pass for the state's.
     values = state @ _slopes(np.hstack([state, action]), returns)[: state.shape[1]]
     values -= divide(np.bincount(steps.step, weights * values), np.bincount(steps.step, weights))[steps.step]
-    ratios = np.exp(np.minimum(log_ratios(logp, steps.behavior_logp), MOST_LOG_RATIO))
+    ratios = np.exp(np.minimum(log_ratios(batch.scores.logp, steps), MOST_LOG_RATIO))
     bias = np.nan_to_num(divide(ratios @ (weights * values), ratios @ weights / weights.sum()))
     if not few or state.shape[1] * action.shape[1] > MAX_INPUTS:
         return Balance(bias, np.inf)

@@ -1,159 +1,169 @@
-"""The passes over a whole log, with their results merged in float64."""
+"""Stage 5: the passes of the kernel over the whole log, with their results merged in float64."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import reduce
-from itertools import chain
-from typing import NamedTuple
+from itertools import chain, starmap
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
 import numpy as np
 
-from ope_jax.candidates.scores import Scores
+from ope_jax.core import budgets
 from ope_jax.core.arrays import Array, PyTree, float64
-from ope_jax.estimators.block import Block, View
+from ope_jax.core.findings import Finding
 from ope_jax.estimators.moments import moments
 from ope_jax.estimators.plan import Plan, scaled_value_of
 from ope_jax.estimators.reduction import Reducer, Totals, episode_count, merge_totals, widen_totals
-from ope_jax.evaluation.dispatch import Done, Job, run
-from ope_jax.evaluation.episode_summaries import (
-    SAMPLE_CELLS,
-    ClusterSums,
-    EpisodeSummary,
-    Influence,
-    Pairing,
-    pair,
-    summarise_tile,
-)
+from ope_jax.evaluation.census import Census
+from ope_jax.evaluation.comparisons import ClusterSums, Influence, Pairing, pair, products
+from ope_jax.evaluation.dispatch import dispatch
+from ope_jax.evaluation.episode_summaries import EpisodeSummary, summarise_tile
+from ope_jax.evaluation.planning import Agenda
+from ope_jax.evaluation.return_range import return_limits
 from ope_jax.evaluation.scoring import ScoredLog
+from ope_jax.evaluation.tiles import Tile, tiles_of
 from ope_jax.inference.estimates import Reduced
 from ope_jax.inference.evidence import join_samples
-from ope_jax.pure import passes as kernel
+from ope_jax.pure.candidate_loop import map_candidates
+from ope_jax.pure.passes import (
+    Spread,
+    blend_pass,
+    choose_shares,
+    covariance_of,
+    first_pass,
+    last_pass,
+    reduce_candidate,
+)
+
+Spreads: TypeAlias = Callable[[], Iterable[tuple[Tile, Spread]]]  # makes the last pass
 
 
-class Passes(NamedTuple):
+class Reduction(NamedTuple):
+    log: ScoredLog  # now counted to its end
     reduced: Reduced
-    tally: EpisodeSummary
-    pairing: Pairing
-    pair_again: Callable[[list[str]], Pairing]  # for other headlines; another pass, if the log is large
+    episodes: EpisodeSummary
+    broken: list[Finding]  # candidates that gave no number
+    pairing: Pairing  # for the agenda's first headlines
+    products_for: Callable[[list[str]], np.ndarray]  # for other headlines; another pass, if the log is large
 
 
-def reduce_log(
-    log: ScoredLog,
-    plan: Plan,
-    jobs: Iterator[Job],
-    headlines: list[str],
-    options: Collection[str],
-    limits: tuple[float, float] | None,
-) -> Passes:
-    """`jobs` is the first pass, and `options` are the estimators that could become headlines."""
-    totals, shares, last_pass = _first_passes(log, plan, jobs)
-    scales = {
-        each.name: np.exp(scaled_value_of(each, totals, shares, log.gamma)[1])
-        for each in plan.estimators
-        if each.name in options
-    }
-    census, tally, pairing = log.census, None, None
+def reduce_log(log: ScoredLog, agenda: Agenda) -> Reduction:
+    plan, (log, totals, shares, spreads) = agenda.plan, _first_passes(log, agenda.plan)
+    census, merge_hosts, limits = log.census, log.request.merge_hosts, return_limits(log)[0]
+    headlines = [each for each in plan.estimators if each.name in agenda.possible]
+    scales = {each.name: np.exp(scaled_value_of(each, totals, shares, log.gamma)[1]) for each in headlines}
+    keep = len(scales) > 1 and len(plan.kept) * log.count * census.episodes <= budgets.KEPT_EPISODE_CELLS
     by_cluster = None if census.clusters is None else ClusterSums(census.clusters)
-    small = len(options) > 1 and len(plan.kept) * log.count * census.episodes <= SAMPLE_CELLS
-    kept: list[Influence] = []
-    for job, spread in last_pass():
-        part = summarise_tile(job, spread, census, limits, log.options.seed)
-        tally = tally.merge(part) if tally else part
+    summary, pairing, kept, broken = None, None, [], dict[int, Finding]()
+    for tile, spread in spreads():
+        summary, broken = (
+            _merged(summary, summarise_tile(tile, spread, limits, log.request.task.seed)),
+            tile.scored.broken | broken,
+        )
         if by_cluster:
-            by_cluster.add(job.tile, spread.kept)
-            continue
-        paired = pair(_influence(job, spread), scales, headlines)
-        pairing = pairing.merge(paired) if pairing else paired
-        kept += [_influence(job, spread)] * small
-    assert tally is not None
-    samples = (join_samples(tally.samples),) if tally.samples else ()
-    tally = log.merge_hosts(tally._replace(samples=samples), EpisodeSummary.merge)
-    uncovered = None if tally.uncovered is None else tally.uncovered / episode_count(totals)
-    reduced = Reduced(totals, shares, tally.moments, tally.outcomes, np.float64(census.units), uncovered)
+            by_cluster.add(tile, spread.kept)
+        else:
+            pairing = _merged(pairing, pair(_influence(tile, spread), scales, agenda.first_headlines))
+            kept += [_influence(tile, spread)] * keep
+    assert summary is not None
+    samples = (join_samples(summary.samples),) if summary.samples else ()
+    summary = merge_hosts(summary._replace(samples=samples), EpisodeSummary.merge)
+    uncovered = None if summary.uncovered is None else summary.uncovered / episode_count(totals)
+    reduced = Reduced(
+        totals, shares, summary.moments, summary.outcomes, np.array(census.units, float), uncovered
+    )
     if by_cluster:
-        sums = log.merge_hosts(by_cluster.sums, _add)
+        kept = [sums := merge_hosts(by_cluster.sums, _add)]
         each = (moments(sums[quantity.name]) for quantity in plan.quantities)
         reduced = reduced._replace(moments=jax.tree.map(lambda *x: np.stack(x, -1), *each))
-        return Passes(reduced, tally, pair(sums, scales, headlines), lambda names: pair(sums, scales, names))
+        pairing = pair(sums, scales, agenda.first_headlines)
+    else:
+        pairing = merge_hosts(cast(Pairing, pairing), Pairing.merge)
 
-    def pair_again(names: list[str]) -> Pairing:
-        terms = kept or (_influence(*each) for each in last_pass())
-        return log.merge_hosts(reduce(Pairing.merge, (pair(x, scales, names) for x in terms)), Pairing.merge)
+    def products_for(names: list[str]) -> np.ndarray:
+        found = reduce(
+            np.add, (products(terms, scales, names) for terms in kept or starmap(_influence, spreads()))
+        )
+        return found if by_cluster else merge_hosts(found, np.add)
 
-    assert pairing is not None
-    return Passes(reduced, tally, log.merge_hosts(pairing, Pairing.merge), pair_again)
+    return Reduction(log, reduced, summary, list(broken.values()), pairing, products_for)
 
 
-def _first_passes(
-    log: ScoredLog, plan: Plan, jobs: Iterator[Job]
-) -> tuple[Totals, dict[str, Array], Callable[[], Iterable[tuple[Job, kernel.Spread]]]]:
-    """The totals, the blends' shares, and a way to make the last pass. A log of one tile needs only one."""
-    first = next(jobs)
-    if log.is_whole(first) and not (log.clustered and plan.blends):
-        (done,) = run(_all_passes, plan, chain([first], jobs))
-        totals, shares = float64(done.results[:2])
-        return totals, shares, lambda: [(done.job, done.results[2])]
-    totals = merged_totals(log, run(_first_pass, plan, chain([first], jobs)))
+def _first_passes(log: ScoredLog, plan: Plan) -> tuple[ScoredLog, Totals, dict[str, Array], Spreads]:
+    """The counted log, the totals, the blends' shares, and the last pass. A log of one tile needs only one pass."""
+    tiles = tiles_of(log, plan, "estimating")
+    first = next(tiles)
+    whole = log.checked.size and not log.request.all_hosts and len(first.episodes) == log.census.episodes
+    if whole and not ("clusters" in plan.inputs and plan.blends):
+        ((_, (totals, shares, spread)),) = dispatch(_all_passes, plan, chain([first], tiles))
+        return log, float64(totals), float64(shares), lambda: [(first, spread)]
+    totals, census = merged_totals(log, dispatch(_first_pass, plan, chain([first], tiles)))
+    log = replace(log, checked=log.checked.counted(census))
     per_step = {part.weights.name for part in plan.parts if part.weights.per_step}
-    wide = widen_totals(totals, _room(log.census.longest), per_step)
+    # Columns enough for any tile's padding, in few sizes, since each size is a compilation.
+    wide = widen_totals(totals, 1 << (2 * census.longest + 8).bit_length(), per_step)
     shares = _shares(log, plan, wide) if plan.blends else {}
-    return totals, shares, lambda: run(_last_pass, plan, log.jobs("intervals"), (wide, shares))
+    return (
+        log,
+        totals,
+        shares,
+        lambda: dispatch(_last_pass, plan, tiles_of(log, plan, "intervals"), (wide, shares)),
+    )
 
 
-def _influence(job: Job, spread: kernel.Spread) -> Influence:
-    return {name: x[:, : len(job.tile.episodes)] for name, x in spread.kept.items()}
+def merged_totals(log: ScoredLog, results: Iterable[tuple[Tile, Totals]]) -> tuple[Totals, Census]:
+    # Tiles of one width merge first: widening each to the longest episode would cost more than its steps.
+    by_width: dict[int, Totals] = {}
+    for tile, totals in results:
+        width, totals = tile.shape[1], float64(totals)
+        by_width[width] = merge_totals(by_width[width], totals) if width in by_width else totals
+    merged = reduce(merge_totals, (by_width[width] for width in sorted(by_width)))
+    return log.request.merge_hosts(merged, merge_totals), tile.scored.census
+
+
+def _shares(log: ScoredLog, plan: Plan, totals: Totals) -> dict[str, Array]:
+    tiles, merge_hosts = tiles_of(log, plan, "blending"), log.request.merge_hosts
+    if log.census.clusters is None:
+        each = (float64(found) for _, found in dispatch(_blend_covariances, plan, tiles, totals))
+        covariances = merge_hosts(reduce(_add, each), _add)
+    else:
+        by_cluster = ClusterSums(log.census.clusters)
+        for tile, influence in dispatch(_blend_pass, plan, tiles, totals):
+            by_cluster.add(tile, influence)
+        covariances = jax.tree.map(covariance_of, merge_hosts(by_cluster.sums, _add))
+    return map_candidates(
+        lambda one: choose_shares(plan, one[0], one[1], log.gamma), (totals, covariances), 1
+    )
+
+
+def _influence(tile: Tile, spread: Spread) -> Influence:
+    return {name: x[:, : len(tile.episodes)] for name, x in spread.kept.items()}
+
+
+def _merged(so_far: Any, more: Any) -> Any:
+    return more if so_far is None else so_far.merge(more)
 
 
 def _add(left: PyTree, right: PyTree) -> PyTree:
     return jax.tree.map(np.add, left, right)
 
 
-def merged_totals(log: ScoredLog, results: Iterable[Done]) -> Totals:
-    # Tiles of one width merge first: widening each to the longest episode would cost more than its steps.
-    by_width: dict[int, Totals] = {}
-    for done in results:
-        width, totals = done.job.tile.shape[1], float64(done.results)
-        by_width[width] = merge_totals(by_width[width], totals) if width in by_width else totals
-    merged = reduce(merge_totals, (by_width[width] for width in sorted(by_width)))
-    return log.merge_hosts(merged, merge_totals)
+def _all_passes(plan: Plan, reducer: Reducer, *_: None) -> PyTree:
+    return reduce_candidate(plan, reducer)
 
 
-def _room(longest: int) -> int:
-    """Columns enough for any tile's padding, in few sizes, since each size is a compilation."""
-    return 1 << (2 * longest + 8).bit_length()
+def _first_pass(plan: Plan, reducer: Reducer, *_: None) -> PyTree:
+    return first_pass(plan, reducer)
 
 
-def _shares(log: ScoredLog, plan: Plan, totals: Totals) -> dict[str, Array]:
-    if log.census.clusters is None:
-        tiles = (
-            float64(done.results) for done in run(_blend_covariances, plan, log.jobs("blending"), totals)
-        )
-        covariances = log.merge_hosts(reduce(_add, tiles), _add)
-    else:
-        by_cluster = ClusterSums(log.census.clusters)
-        for job, influence in run(_blend_pass, plan, log.jobs("blending"), totals):
-            by_cluster.add(job.tile, influence)
-        covariances = jax.tree.map(kernel.covariance_of, log.merge_hosts(by_cluster.sums, _add))
-    return kernel.map_candidates(
-        lambda one: kernel.choose_shares(plan, one[0], one[1], log.gamma), (totals, covariances), 1
-    )
+def _blend_pass(plan: Plan, reducer: Reducer, totals: Totals, _: None) -> PyTree:
+    return blend_pass(plan, reducer, totals)
 
 
-def _all_passes(plan: Plan, block: Block, scores: Scores, _: None, __: None) -> PyTree:
-    return kernel.reduce_candidate(plan, block, scores)
+def _blend_covariances(plan: Plan, reducer: Reducer, totals: Totals, _: None) -> PyTree:
+    return jax.tree.map(covariance_of, blend_pass(plan, reducer, totals))
 
 
-def _first_pass(plan: Plan, block: Block, scores: Scores, _: None, __: None) -> PyTree:
-    return kernel.first_pass(plan, Reducer(View(block, scores)))
-
-
-def _blend_pass(plan: Plan, block: Block, scores: Scores, totals: Totals, _: None) -> PyTree:
-    return kernel.blend_pass(plan, Reducer(View(block, scores)), totals)
-
-
-def _blend_covariances(plan: Plan, block: Block, scores: Scores, totals: Totals, _: None) -> PyTree:
-    return jax.tree.map(kernel.covariance_of, _blend_pass(plan, block, scores, totals, None))
-
-
-def _last_pass(plan: Plan, block: Block, scores: Scores, given: PyTree, _: None) -> PyTree:
-    return kernel.last_pass(plan, Reducer(View(block, scores)), *given)
+def _last_pass(plan: Plan, reducer: Reducer, given: PyTree, _: None) -> PyTree:
+    return last_pass(plan, reducer, *given)

@@ -1,17 +1,15 @@
-"""What a run assumed about the log as a whole, in words, and whether guaranteed bounds can be given."""
-
-from typing import NamedTuple
+"""The range of the returns: what the log shows of it, and what the user's bounds add."""
 
 import numpy as np
 
 from ope_jax.core.findings import Finding, Verdict
 from ope_jax.evaluation.census import Census
+from ope_jax.evaluation.request import Bounds
 from ope_jax.evaluation.scoring import ScoredLog
 from ope_jax.inference.bounds import bounds_on_return
 from ope_jax.inference.evidence import Sample
 from ope_jax.inference.unseen import HEAVY_TAIL, tail_shapes
 
-AT_THE_LIMIT = 10  # so many episodes of the greatest length, and none longer, mark a time limit
 HEAVY_TAILED = Finding(
     "The logged returns have so heavy a tail that their mean depends on values larger than any in the log. Cap "
     "the rewards at a level that still matters to you, and give it as reward_bounds.",
@@ -20,44 +18,7 @@ HEAVY_TAILED = Finding(
 )
 
 
-def end_notes(census: Census, continuing: bool) -> list[str]:
-    """On the episodes that the logger cut short."""
-    how = "the Q-model values what would have followed"
-    if not continuing:
-        how = (
-            "they count as far as they go, and episodes that ran on stand in for the rest, "
-            "which assumes that the logger stopped regardless of what was happening"
-        )
-    notes = [f"{census.unfinished:,} of {census.episodes:,} episodes are unfinished: {how}."] * bool(
-        census.unfinished
-    )
-    early = (census.ends[1] - census.ends[2])[:-1].sum() / census.ends[0].sum()
-    if early and not continuing:
-        notes.append(
-            f"{100 * early:.3g}% of episodes are truncated before step {census.longest:,}, which others reach. A time "
-            f"limit has one length, so they are taken as unfinished: {how}. If they were over, mark them terminated."
-        )
-    return notes
-
-
-def contradiction_notes(census: Census) -> list[str]:
-    if not census.impossible:
-        return []
-    more = f" and at {census.impossible - 1:,} more steps" if census.impossible > 1 else ""
-    return [
-        f"The log contradicts itself at {census.first_impossible}{more}: the logged action has behaviour "
-        "probability 0. The ratio there is 0 for candidates that never take it; the others are unsupported."
-    ]
-
-
-class Declared(NamedTuple):
-    """The user's bounds, if any, on one reward and on a return."""
-
-    rewards: tuple[float, float] | None
-    returns: tuple[float, float] | None
-
-
-def return_findings(returns: tuple[float, float], sample: Sample | None, declared: Declared) -> list[Finding]:
+def return_findings(returns: tuple[float, float], sample: Sample | None, declared: Bounds) -> list[Finding]:
     least, greatest = returns
     if greatest - least > 1e-6 * abs(greatest):
         unbounded = np.isinf([each or (-np.inf, np.inf) for each in declared]).all(0)
@@ -70,39 +31,39 @@ def return_findings(returns: tuple[float, float], sample: Sample | None, declare
     return [Finding(reason + advice, Verdict.UNRELIABLE)]
 
 
-def possible_returns(logged: tuple[float, float], census: Census, declared: Declared) -> tuple[float, float]:
+def possible_returns(logged: tuple[float, float], census: Census, declared: Bounds) -> np.ndarray:
     """The extremes that intervals allow for: the logged ones, or those that the declared bounds add."""
     ends, (rewards, returns) = np.array(logged), declared
     if rewards:  # one reward at its bound, since unseen outcomes are rare and so come singly
         ends += np.nan_to_num(np.subtract(rewards, census.rewards), posinf=0, neginf=0)
     if returns:
         ends = np.where(np.isfinite(returns), ends.clip(*returns) if rewards else returns, ends)
-    return ends[0], ends[1]
+    return ends
 
 
-def return_limits(
-    log: ScoredLog, gamma: float, continuing: bool, declared: Declared
-) -> tuple[tuple[float, float] | None, list[str]]:
+def return_limits(log: ScoredLog) -> tuple[tuple[float, float] | None, list[str]]:
     """The range of returns on which guaranteed bounds rest, or None if they cannot be given; and notes."""
-    rewards, returns = declared
+    rewards, returns = log.request.bounds
     if rewards is None and returns is None:
         return None, []
-    census = log.census
+    census, steps = log.census, log.checked.sample.steps
     obstacles = {
-        "the propensities are estimated or smoothed": not log.exact_weights,
-        "the rows are weighted": log.weighted_rows,
+        "the propensities are estimated or smoothed": not steps.has_propensities
+        or bool(log.models.scoring.smoothed),
+        "the rows are weighted": steps.weights is not None,
         "the episodes are clustered": census.clusters is not None,
-        "some episodes are unfinished": census.unfinished > 0 or census.censored,
-        "the continuing value rests on a model": continuing,
+        "some episodes are unfinished": census.unfinished > 0 or bool(census.endings.censored_share),
+        "the continuing value rests on a model": "v_end" in log.inputs,
     }
     if any(obstacles.values()):
         return None, [f"No guaranteed bounds: {', and '.join(why for why, so in obstacles.items() if so)}."]
     low, high = returns or (-np.inf, np.inf)
     if rewards:
         # A candidate's episodes may be longer than any logged, unless the log shows the time limit.
-        evident = census.truncated or census.shortest == census.longest or census.ends[0, -1] >= AT_THE_LIMIT
-        longest = census.longest if evident else log.width or np.inf
-        implied = bounds_on_return(rewards, gamma, 1, longest)
+        longest = (
+            census.longest if census.endings.shows_time_limit() else log.checked.sample.header.width or np.inf
+        )
+        implied = bounds_on_return(rewards, log.request.task.gamma, longest)
         low, high = max(low, implied[0]), min(high, implied[1])
     note = f"Guaranteed bounds assume that any episode's return lies in [{low:.6g}, {high:.6g}]"
     if rewards and not returns and longest < np.inf:

@@ -1,12 +1,12 @@
 """Where the log never shows some actions, and how often each candidate would take them there."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from ope_jax.candidates.batch import Batch
 from ope_jax.core.arrays import divide
 from ope_jax.core.findings import Finding, Verdict
 from ope_jax.core.origin import Origin
@@ -14,7 +14,6 @@ from ope_jax.core.steps import Steps
 from ope_jax.evaluation.unserved_groups import Condition, members, unserved_groups
 from ope_jax.inference.action_counts import ActionCounts, Counts
 from ope_jax.inference.rules import RESTRICT, UNCOVERED_UNSUPPORTED
-from ope_jax.models.choices import Chooser
 
 # Where every action that was seen was seen this often, one that was not is hardly missing by chance.
 OFTEN = 5
@@ -51,10 +50,10 @@ def _is_full(counts: Counts) -> np.ndarray:
     return np.asarray((np.abs(1 - chances.sum(-1)) < least / 2) & (counts.steps.sum(-1) >= 4 * OFTEN))
 
 
-def unserved_gaps(steps: Steps, origin: Origin) -> Iterator[Gap]:
+def unserved_gaps(batch: Batch) -> Iterator[Gap]:
     """With no propensities to go by: the groups that lack an action beyond chance."""
-    for conditions, seen in unserved_groups(steps):
-        yield _gap(origin, conditions, seen)
+    for conditions, seen in unserved_groups(batch.steps):
+        yield _gap(batch.header.origin, conditions, seen)
 
 
 def _gap(origin: Origin, conditions: Sequence[Condition], seen: np.ndarray) -> Gap:
@@ -62,15 +61,11 @@ def _gap(origin: Origin, conditions: Sequence[Condition], seen: np.ndarray) -> G
     return Gap(f"where {place}", partial(members, conditions), seen)
 
 
-def gap_findings(
-    gaps: list[Gap], steps: Steps, candidates: Any, chooser: Chooser | None, episodes: int, origin: Origin
-) -> tuple[np.ndarray, list[Finding]]:
-    """[K] the chance in an episode of an action in a gap, from a sample `steps` of the log's `episodes`."""
+def gap_findings(gaps: list[Gap], sample: Batch, episodes: int) -> tuple[np.ndarray, list[Finding]]:
+    """[K] the chance in an episode of an action in a gap, from a sample of the log's `episodes`."""
+    steps, origin = sample.steps, sample.header.origin
     rows = [np.flatnonzero(gap.where(steps)) for gap in gaps]
-    if chooser is None:
-        missed = _missed_by_scores(gaps, rows, np.asarray(steps.actions), np.exp(candidates.logp))
-    else:
-        missed = _missed(gaps, rows, steps, candidates, chooser)
+    missed = (_missed_by_scores if sample.given else _missed)(gaps, rows, sample)
     chances = np.average(1 - np.multiply.reduceat(1 - missed, steps.starts, 1), 1, steps.weights)
     chances[~(chances * episodes > OFTEN)] = 0  # the logging policy itself could miss so few
     findings = []
@@ -88,41 +83,34 @@ def gap_findings(
     return chances, findings
 
 
-def _missed(
-    gaps: list[Gap], rows: list[np.ndarray], steps: Steps, candidates: Any, chooser: Chooser
-) -> np.ndarray:
+def _missed(gaps: list[Gap], rows: list[np.ndarray], sample: Batch) -> np.ndarray:
     """[K, T] each candidate's probability of the actions in the gaps."""
-    size, actions = chooser.choices or 0, np.asarray(steps.actions)
-    missed, told = np.zeros((len(chooser.kinds), len(actions))), any(kind.choices for kind in chooser.kinds)
+    size, told, actions = (
+        sample.scoring.choices or 0,
+        sample.scoring.told_choices,
+        np.asarray(sample.steps.actions),
+    )
     wanting = [
         (gap, at)
         for gap, at in zip(gaps, rows, strict=True)
         if gap.seen is None or len(gap.seen) < size or not told
     ]
     if not size or not any(len(at) for _, at in wanting):
-        return missed
+        return np.zeros((sample.count, len(actions)))
     shown = np.ones((len(actions), size), bool)
     for gap, at in wanting:
         shown[at] &= (
             actions[at, None] == np.arange(size) if gap.seen is None else np.isin(np.arange(size), gap.seen)
         )
-    apart = Steps(
-        steps.rewards, np.ones(len(actions), int), None, actions, steps.observations, shown, steps.action_mask
-    )
-    found = chooser.scores(apart, candidates)
-    if told:
-        return np.nan_to_num(np.asarray(found.uncovered))
+    found = sample.apart(np.arange(len(actions)), behavior_probs=shown).choices()
+    missed = np.nan_to_num(np.asarray(found.uncovered))
     # A rule that names an action past the logged ones has no distribution over them.
-    beyond = np.isnan(found.logp) & ~np.isnan(
-        chooser.scores(replace(apart, behavior_probs=None), candidates).logp
-    )
-    return np.where(beyond, 1, np.nan_to_num(np.asarray(found.uncovered)))
+    return missed if told else np.where(np.isnan(found.logp) & ~np.isnan(sample.scores.logp), 1, missed)
 
 
-def _missed_by_scores(
-    gaps: list[Gap], rows: list[np.ndarray], actions: np.ndarray, probs: np.ndarray
-) -> np.ndarray:
+def _missed_by_scores(gaps: list[Gap], rows: list[np.ndarray], sample: Batch) -> np.ndarray:
     """The same from the logged actions' probabilities [K, T], where each is constant throughout a gap."""
+    actions, probs = np.asarray(sample.steps.actions), np.exp(sample.scores.logp)
     missed = np.zeros_like(probs)
     for gap, at in zip(gaps, rows, strict=True):
         taken, first, index = np.unique(actions[at], return_index=True, return_inverse=True)

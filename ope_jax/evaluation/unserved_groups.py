@@ -6,16 +6,16 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
+from ope_jax.core import budgets
 from ope_jax.core.arrays import divide
 from ope_jax.core.steps import Steps
-from ope_jax.models.cross_fitting import FIT_CELLS, thinned
+from ope_jax.models.cross_fitting import fitting_rows
 
 FALSE_ALARMS = 1e-3
 MAX_FEATURES, MAX_ACTIONS = 1024, 64
 MAX_VALUES = 1024  # of a feature that is not an integer, for each to be a group
 MAX_PAIRED = 64  # two-valued features
 LEAST_STEPS = 5
-SEARCHED_CELLS = 2**23  # steps x features
 
 Condition: TypeAlias = tuple[int, str, Any]  # a feature, one of COMPARISONS, and a value
 COMPARISONS = {"=": np.equal, ">": np.greater, "<": np.less}
@@ -33,7 +33,7 @@ def unserved_groups(steps: Steps) -> Iterator[tuple[list[Condition], np.ndarray]
     width = len(_columns(steps))
     if not 0 < width <= MAX_FEATURES:
         return
-    some, _ = thinned(steps, None, width * FIT_CELLS // SEARCHED_CELLS, 0)
+    some = steps.take(fitting_rows(steps, width * budgets.FIT_CELLS // budgets.GROUP_SEARCH_CELLS, 0))
     taken, action = np.unique(np.asarray(some.actions).astype(np.int64), return_inverse=True)
     if not 1 < len(taken) <= MAX_ACTIONS:
         return

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ope_jax.core.arrays import divide
+from ope_jax.core.arrays import Array, divide
 from ope_jax.core.checks import is_discrete
 from ope_jax.core.findings import Finding, Verdict
 from ope_jax.core.steps import Steps
@@ -116,7 +116,7 @@ def refuted_propensities(counts: ActionCounts) -> list[Finding]:
     return []
 
 
-def rounding_error(logp: np.ndarray, behavior_logp: np.ndarray) -> np.ndarray:
+def rounding_error(logp: Array, behavior_logp: np.ndarray) -> np.ndarray:
     """[K] how far a step's mean ratio could be from 1, if the probabilities in `logp` [K, n] look rounded."""
     probs = np.exp(np.minimum(logp, 0), dtype=float)
 

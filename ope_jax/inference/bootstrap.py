@@ -4,6 +4,7 @@ from math import exp, factorial
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
+import chex
 import numpy as np
 
 from ope_jax.core.arrays import Array, mix_bits, namespace
@@ -29,7 +30,7 @@ def poisson_counts(draws: Array, units: Array, dtype: Any) -> Array:
     return counts.astype(dtype)
 
 
-def resampled_values(plan: Plan, totals: Totals, shares: dict[str, Array], gamma: Array) -> Array:
+def resampled_values(plan: Plan, totals: Totals, shares: dict[str, Array], gamma: chex.Numeric) -> Array:
     """[K, B, estimators] from the sums of resamples: each is normalised by its own weights."""
     shares = {name: x[:, None] for name, x in shares.items()}
     columns = []

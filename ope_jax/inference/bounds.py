@@ -17,17 +17,17 @@ GRID = np.append(0, 2 ** (np.arange(LOWEST * PER_OCTAVE, HIGHEST * PER_OCTAVE + 
 METHODS = ("betting", "bernstein", "hoeffding")
 
 
-def check_bounds(name: str, pair: tuple[float, float]) -> tuple[float, float]:
+def check_bounds(name: str, pair: tuple[float, float] | None) -> tuple[float, float] | None:
+    if pair is None:
+        return None
     if np.shape(pair) != (2,) or not pair[0] < pair[1] or not np.isfinite(pair).any():
         raise InputError(f"{name} is {pair!r}: expected (low, high) with low < high, at least one finite.")
     return float(pair[0]), float(pair[1])
 
 
-def bounds_on_return(
-    rewards: tuple[float, float], gamma: float, shortest: int, longest: float
-) -> tuple[float, float]:
-    """For episodes of `shortest` to `longest` steps; `longest` may be infinite."""
-    spans = [steps if gamma == 1 else (1 - gamma**steps) / (1 - gamma) for steps in (shortest, longest)]
+def bounds_on_return(rewards: tuple[float, float], gamma: float, longest: float) -> tuple[float, float]:
+    """For episodes of 1 to `longest` steps; `longest` may be infinite."""
+    spans = [steps if gamma == 1 else (1 - gamma**steps) / (1 - gamma) for steps in (1, longest)]
     low, high = ([reward * span if reward else 0.0 for span in spans] for reward in rewards)
     return min(low), max(high)
 

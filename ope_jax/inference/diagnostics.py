@@ -41,8 +41,8 @@ def weight_diagnostics(reduced: Reduced, sample: Sample, episodes: int, longest:
 
 def _side(probe: Measured, slack: float | np.ndarray, sigmas: float) -> np.ndarray:
     """[K] -1 or 1 where the probe is clearly below or above 0, else 0."""
-    lower, upper = interval(probe._replace(below=0, above=0), sigmas)
-    return (lower > slack).astype(int) - (upper < -slack)
+    lower, upper = interval(probe._replace(below=np.zeros(()), above=np.zeros(())), sigmas)
+    return np.asarray(lower > slack, int) - np.asarray(upper < -slack)
 
 
 def coverage_findings(

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ope_jax.core.arrays import divide
-from ope_jax.core.checks import check_confidence
 from ope_jax.core.errors import InputError
 from ope_jax.core.findings import Verdict
 from ope_jax.estimators.log_weights import ZERO, is_infinite
@@ -83,7 +82,7 @@ class ReturnDistribution:
         measured = intervals.measure(value, spread, self._units.max() + 1)
         lower, upper = intervals.interval(measured, intervals.normal_quantile(self.confidence))
         slack = np.where((measured.df >= rules.CAUTION_DF) & (self.verdict < Verdict.UNRELIABLE), 0, np.inf)
-        return lower - slack, upper + slack
+        return np.asarray(lower - slack), np.asarray(upper + slack)
 
     def _shortfalls(self, level: float) -> np.ndarray:
         """[K, N] terms whose weighted mean is the CVaR, also when the quantile is an atom."""
@@ -94,10 +93,6 @@ class ReturnDistribution:
         place = (self.cdf < levels[:, None] * (1 - ROUNDING)).sum(1)
         found = np.where(levels > 0, np.append(self.returns, np.inf)[place], -np.inf)
         return np.where(np.isnan(self.margin), np.nan, found)
-
-    def __repr__(self) -> str:
-        grades = ", ".join(str(Verdict(code)) for code in self.verdict)
-        return f"ReturnDistribution({len(self.returns):,} distinct returns; verdicts: {grades})"
 
 
 def return_distribution(
@@ -117,19 +112,11 @@ def return_distribution(
         verdict: [K] the best verdict allowed, normally that of `wis`, which has tested the mean weight.
         clusters: [N] ids of groups whose episodes are not independent.
     """
-    check_confidence(confidence)
     log_weights, returns = np.asarray(log_weights, float), np.asarray(returns, float)
-    if log_weights.ndim != 2 or returns.shape != log_weights.shape[1:] or not log_weights.size:
-        raise InputError(
-            f"log_weights has shape {log_weights.shape} and returns {returns.shape}; "
-            "expected [candidates, episodes] and [episodes]."
-        )
-    if not np.isfinite(returns).all():
-        raise InputError(f"The return of episode {np.argmin(np.isfinite(returns))} is not finite.")
     units = np.arange(len(returns)) if clusters is None else np.unique(clusters, return_inverse=True)[1]
     largest = log_weights.max(1)
     facts = rules.Facts(
-        np.float64(np.inf),
+        np.array(np.inf),
         units.max() + 1,
         weightless=largest < ZERO / 10,
         infinite=is_infinite(largest) | ~(largest < np.inf),
@@ -149,14 +136,14 @@ def return_distribution(
     return ReturnDistribution(support, cdf, margin, ess, grade, confidence, weights, places, units)
 
 
-def _margin(cdf: np.ndarray, time_features: np.ndarray, ess: np.ndarray, confidence: float) -> np.ndarray:
+def _margin(cdf: np.ndarray, squared_share: np.ndarray, ess: np.ndarray, confidence: float) -> np.ndarray:
     """A large-sample bound on the greatest error of `cdf`; with equal weights, Dvoretzky-Kiefer-Wolfowitz.
 
-    The error is a Brownian bridge in `time_features`, the running share of the squared weights, plus one normal
-    variable times `clock - cdf`, which matters when the large weights sit at one end of the returns.
+    The error is a Brownian bridge in `squared_share`, the running share of the squared weights, plus one normal
+    variable times `squared_share - cdf`, which matters when the large weights sit at one end of the returns.
     """
     bridge = np.sqrt(np.log(2 / (1 - confidence)) / 2)
-    tilt = intervals.normal_quantile(confidence) * np.abs(time_features - cdf).max(1)
+    tilt = intervals.normal_quantile(confidence) * np.abs(squared_share - cdf).max(1)
     return (bridge + tilt) / np.sqrt(ess)
 
 

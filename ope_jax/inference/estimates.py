@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
+import chex
 import jax
 import numpy as np
 
@@ -15,7 +16,7 @@ from ope_jax.estimators.importance import LAST, MEAN_WEIGHT
 from ope_jax.estimators.log_weights import is_infinite
 from ope_jax.estimators.moments import Moments
 from ope_jax.estimators.outcomes import Outcomes
-from ope_jax.estimators.plan import Plan, scaled_value_of
+from ope_jax.estimators.plan import Plan, anchor_of, mean_weight_of, scaled_value_of
 from ope_jax.estimators.reduction import ROWS, Sums, Totals
 from ope_jax.inference import intervals, rules, unseen
 from ope_jax.inference.intervals import Measured
@@ -35,25 +36,37 @@ class Reduced(NamedTuple):
     uncovered: Array | None = None
     imbalance: Array | None = None  # the bias that estimated propensities leave where no Q corrects it
     model_error: float = 0.0  # in standard errors: what a network's propensities may leave in any estimate
-    weight_slack: Array = np.float32(0)  # this and the rest are as in `rules.Facts`
-    cut_short: Array = np.float32(0)
-    longest: Array = np.int32(0)
-    stranded: Array = np.False_
+    weight_slack: Array = np.array(0, np.float32)  # this and the rest are as in `rules.Facts`
+    cut_short: Array = np.array(0, np.float32)
+    longest: Array = np.array(0, np.int32)
+    stranded: Array = np.array(False)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Estimates:
-    """Results by estimator name, [K] each. `verdict` holds codes of `Verdict`."""
+    """What `estimate` returns. A pytree; the first six fields are dicts by estimator name, and arrays are [K].
+
+    Args:
+        value, stderr: the estimate and its standard error.
+        lower, upper: the ends of its interval.
+        verdict: codes of `Verdict`.
+        df: about how many episodes the standard error rests on.
+        ess: the effective sample size of the last weights; NaN without propensities.
+        mean_weight: near 1 when the log covers the candidate.
+
+    >>> def safest(result: ope.Estimates):
+    ...     return np.where(result.verdict["wpdis"] <= ope.Verdict.CAUTION, result.lower["wpdis"], -np.inf).argmax()
+    """
 
     value: dict[str, Array]
     stderr: dict[str, Array]
     lower: dict[str, Array]
     upper: dict[str, Array]
     verdict: dict[str, Array]
-    df: dict[str, Array]  # about how many episodes the standard error rests on
-    ess: Array  # effective sample size of the last weights; NaN without propensities
-    mean_weight: Array  # near 1 when the log covers the candidate
+    df: dict[str, Array]
+    ess: Array
+    mean_weight: Array
 
 
 class Conclusion(NamedTuple):
@@ -67,10 +80,10 @@ class Conclusion(NamedTuple):
 
 def effective_size(sums: Sums) -> Array:
     """[..., C] (sum w)^2 / sum w^2."""
-    return divide(sums.weight**2, sums.square)
+    return divide(sums.weight**2, cast(Array, sums.square))
 
 
-def conclude(plan: Plan, reduced: Reduced, gamma: Array, confidence: float) -> Conclusion:
+def conclude(plan: Plan, reduced: Reduced, gamma: chex.Numeric, confidence: float) -> Conclusion:
     xp, quantities = namespace(reduced), plan.quantities
     measured, finite = _measure(plan, reduced, gamma)
     leverage = _leverage(plan, reduced, measured)
@@ -85,10 +98,8 @@ def conclude(plan: Plan, reduced: Reduced, gamma: Array, confidence: float) -> C
         lower, upper = lower - xp.maximum(bias, 0), upper - xp.minimum(bias, 0)
 
     # A biased estimate borrows the interval and the verdict of the unbiased one that is its anchor.
-    def anchor_of(component: Estimator) -> int:
-        return quantities.index(component.anchor) if component.anchor in quantities else -1
-
-    anchor = _each(quantities, reduced, anchor_of)
+    places: dict[Estimator | None, int] = {quantity: i for i, quantity in enumerate(quantities)}
+    anchor = _each(quantities, reduced, lambda each: places.get(anchor_of(each), -1))
     graded, low, high = (xp.take_along_axis(x, anchor, -1) for x in (rules.grade(facts), lower, upper))
     facts = facts._replace(vouched=(anchor >= 0) & (graded <= Verdict.CAUTION))
     slack = _slack(plan, reduced, measured, facts)
@@ -120,7 +131,7 @@ def conclude(plan: Plan, reduced: Reduced, gamma: Array, confidence: float) -> C
     return Conclusion(estimates, measured, leverage, facts)
 
 
-def _measure(plan: Plan, reduced: Reduced, gamma: Array) -> tuple[Measured, Array]:
+def _measure(plan: Plan, reduced: Reduced, gamma: chex.Numeric) -> tuple[Measured, Array]:
     """And where that is finite: elsewhere it overflowed, or NaN came in."""
     xp = namespace(reduced)
     scaled = [scaled_value_of(each, reduced.totals, reduced.shares, gamma) for each in plan.quantities]
@@ -189,12 +200,12 @@ def _facts(plan: Plan, reduced: Reduced, measured: Measured, finite: Array) -> r
     sound = rules.Facts(measured.df, reduced.units)
     fields = "mean_weight", "weight_error", "weightless", "infinite", "uncovered"
 
-    def of(component: Estimator) -> dict[str, Array]:
+    def of(component: Estimator) -> dict[str, Any]:
         found = [getattr(sound, name) for name in fields]
-        if component.check:
+        if check := mean_weight_of(component):
             at, sums = (
-                quantities.index(component.check),
-                reduced.totals[component.check.parts[0].weights.name],
+                quantities.index(check),
+                reduced.totals[check.parts[0].weights.name],
             )
             found = [
                 xp.where(finite[..., at], measured.value[..., at], np.nan),
@@ -203,7 +214,7 @@ def _facts(plan: Plan, reduced: Reduced, measured: Measured, finite: Array) -> r
                 is_infinite(sums.shift[..., -1]),
                 sound.uncovered if reduced.uncovered is None else reduced.uncovered,
             ]
-        return dict(zip(fields, found, strict=True), biased=component.anchor is not None)
+        return dict(zip(fields, found, strict=True), biased=not component.unbiased)
 
     return sound._replace(
         **_each(quantities, reduced, of),
@@ -216,7 +227,7 @@ def _facts(plan: Plan, reduced: Reduced, measured: Measured, finite: Array) -> r
     )
 
 
-def _slack(plan: Plan, reduced: Reduced, measured: Measured, facts: rules.Facts) -> Array:
+def _slack(plan: Plan, reduced: Reduced, measured: Measured, facts: rules.Facts) -> chex.Numeric:
     """[..., quantities] room for what the log does not reach: actions never taken, and steps past its end."""
     xp, quantities = namespace(reduced), plan.quantities
     slack = (

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
+from ope_jax.core.arrays import Array
 from ope_jax.core.findings import COMPLETE_STATE, MODEL, NO_CONFOUNDING, Finding, Verdict
 from ope_jax.core.origin import Origin
 from ope_jax.estimators.moments import Moments
 from ope_jax.estimators.outcomes import Outcomes
-from ope_jax.estimators.registry import ESTIMATORS
 from ope_jax.inference.bootstrap import Bootstrap
 from ope_jax.inference.estimates import Estimates
 from ope_jax.inference.intervals import Measured
 from ope_jax.inference.rules import RULES, Facts, Rule
 from ope_jax.inference.unseen import Leverage
 
-Shares: TypeAlias = dict[str, dict[str, np.ndarray]]  # by blend and component, [K]
+Shares: TypeAlias = dict[str, dict[str, Array]]  # by blend and component, [K]
 
 
 class Sample(NamedTuple):
@@ -48,6 +48,7 @@ class Evidence:
     steps: int
     units: int  # independent episodes or clusters
     outcomes: Outcomes
+    needs: dict[str, tuple[str, ...]]  # of each estimator, and of each component of a blend
     by_rules: Estimates  # before the findings
     # These three are by estimator or probe, [K] each.
     measured: dict[str, Measured]
@@ -81,16 +82,14 @@ class Evidence:
 
     def concerns(self, finding: Finding, name: str, k: int | slice) -> bool | np.ndarray:
         """Whether the finding is about this estimator, for the candidates `k`."""
-        estimator = ESTIMATORS[name]
-        if finding.about == "marginal" and estimator.blend:  # only where such a component is in use
-            components = [
-                component.name for component in estimator.components if "log_marginal" in component.needs
-            ]
-            return np.any([self.shares[name][component][k] > 0 for component in components], 0)
+        if finding.about == "marginal" and name in self.shares:  # only where such a component is in use
+            return np.any(
+                [x[k] > 0 for each, x in self.shares[name].items() if "log_marginal" in self.needs[each]], 0
+            )
         # Even the direct method takes its interval from the weights.
         about = {
-            "model": "q" in estimator.needs,
-            "marginal": "log_marginal" in estimator.needs,
+            "model": "q" in self.needs[name],
+            "marginal": "log_marginal" in self.needs[name],
             "dm": name == "dm",
         }
         return about.get(finding.about, True)
@@ -110,13 +109,13 @@ class Evidence:
         return [rule for rule, holds in zip(RULES, self._rules_held[name], strict=True) if holds[k]]
 
     @cached_property
-    def _rules_held(self) -> dict[str, list[np.ndarray]]:
+    def _rules_held(self) -> dict[str, list[Array]]:
         return {name: [rule.holds(self.facts[name]) for rule in RULES] for name in self.by_rules.verdict}
 
     def rests_on(self, k: int, name: str) -> list[str]:
         """What an estimate needs to be true, beyond the logged propensities."""
         found = {finding.rests_on for finding in self.findings_on(k, name)}
-        if self.facts[name].biased[k] and set(ESTIMATORS[name].needs) - {"behavior_logp"}:
+        if self.facts[name].biased[k] and set(self.needs[name]) - {"behavior_logp"}:
             found.add(MODEL)
         return [each for each in (COMPLETE_STATE, NO_CONFOUNDING, MODEL) if each in found]
 

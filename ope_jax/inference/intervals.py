@@ -4,6 +4,8 @@ import math
 from statistics import NormalDist
 from typing import NamedTuple
 
+import chex
+
 from ope_jax.core.arrays import Array, constant, divide, namespace, sqrt
 from ope_jax.estimators.moments import Moments
 
@@ -18,11 +20,11 @@ class Measured(NamedTuple):
     below: Array  # how far one unseen episode could lower the value; see `unseen`
     above: Array
 
-    def take(self, index: Array) -> "Measured":
+    def take(self, index: Array | int) -> "Measured":
         return Measured(*(x[index] for x in self))
 
 
-def measure(value: Array, moments: Moments, units: Array) -> Measured:
+def measure(value: Array, moments: Moments, units: chex.Numeric) -> Measured:
     """From the influence terms of `units` independent episodes or clusters; at least 2 for it to hold."""
     stderr = moments.unit * sqrt(moments.second * divide(units, units - 1))
     skew, none = constant(divide(moments.third, moments.second**1.5)), namespace(stderr).zeros_like(stderr)
@@ -34,7 +36,7 @@ def degrees_of_freedom(moments: Moments) -> Array:
     return constant(divide(moments.second**2, moments.fourth))
 
 
-def t_quantile(z: Array, df: Array) -> Array:
+def t_quantile(z: float, df: Array) -> Array:
     """Student's t at the level of the normal quantile `z` (Abramowitz & Stegun 26.7.5).
 
     At 95% it is within 0.1% from df = 3, and 11% low at df = 1, where nothing is called usable.

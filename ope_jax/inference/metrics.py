@@ -1,17 +1,27 @@
 """How good estimates were, for those who know the true values."""
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from ope_jax.core.arrays import Array
 from ope_jax.core.errors import InputError
 
 
-def accuracy(values: Array, truth: Array, *, top: int = 3, baseline: float | None = None) -> dict[str, float]:
+def accuracy(
+    values: ArrayLike, truth: ArrayLike, *, top: int = 3, baseline: float | None = None
+) -> dict[str, float]:
     """Error, ranking and the risk of deploying the `top` candidates by `values`.
 
     Candidates whose value is NaN are never picked and are left out of the errors, but can still be the true
-    best. With `baseline`, the logging policy's true value, adds the share of the top that are worse than it,
-    and their Sharpe ratio: (best of the top - baseline) / their standard deviation.
+    best.
+
+    Args:
+        values, truth: [K] the estimates, and the true values.
+        top: how many are deployed.
+        baseline: the logging policy's true value. It adds the share of the top that are worse than that, and their
+            Sharpe ratio: (best of the top - baseline) / their standard deviation.
+
+    >>> ope.accuracy([1.0, 3.0, 2.0], [1.0, 2.0, 2.5], top=1)["regret"]
+    0.5
     """
     values, truth = np.asarray(values, float), np.asarray(truth, float)
     if values.ndim != 1 or values.shape != truth.shape:

@@ -26,19 +26,19 @@ class Facts(NamedTuple):
 
     df: Array
     units: Array  # independent episodes or clusters
-    flat: Array = np.False_  # every episode gives the same estimate
-    finite: Array = np.True_
-    mean_weight: Array = np.float32(1)  # of the weights that it rests on
-    weight_error: Array = np.float32(0)  # that mean's standard error
-    weight_slack: Array = np.float32(0)  # how far rounded probabilities could move it
-    weightless: Array = np.False_
-    infinite: Array = np.False_
-    uncovered: Array = np.float32(0)  # the chance, in an episode, of an action that is never logged
-    cut_short: Array = np.float32(0)  # the share of episodes that run on past all that is logged, if large
-    longest: Array = np.int32(0)  # the length at which they do
-    stranded: Array = np.False_  # some batches were too short for episodes that others show
-    biased: Array = np.False_  # its standard error leaves out a bias
-    vouched: Array = np.False_  # its interval takes in that of a usable unbiased estimate
+    flat: Array = np.array(False)  # every episode gives the same estimate
+    finite: Array = np.array(True)
+    mean_weight: Array = np.array(1, np.float32)  # of the weights that it rests on
+    weight_error: Array = np.array(0, np.float32)  # that mean's standard error
+    weight_slack: Array = np.array(0, np.float32)  # how far rounded probabilities could move it
+    weightless: Array = np.array(False)
+    infinite: Array = np.array(False)
+    uncovered: Array = np.array(0, np.float32)  # the chance, in an episode, of an action that is never logged
+    cut_short: Array = np.array(0, np.float32)  # the share of episodes that outrun the log, if large
+    longest: Array = np.array(0, np.int32)  # the length at which they do
+    stranded: Array = np.array(False)  # some batches were too short for episodes that others show
+    biased: Array = np.array(False)  # its standard error leaves out a bias
+    vouched: Array = np.array(False)  # its interval takes in that of a usable unbiased estimate
 
 
 class Rule(NamedTuple):
@@ -49,7 +49,7 @@ class Rule(NamedTuple):
 
 
 def is_flat(value: Array, stderr: Array, units: Array) -> Array:
-    return stderr * units**0.5 <= FLAT * abs(value)
+    return stderr * units**0.5 <= FLAT * namespace(value).abs(value)
 
 
 def _imbalance(f: Facts) -> Array:
@@ -64,7 +64,7 @@ def _thin(f: Facts, least: float) -> Array:
 
 def _thin_reason(f: Facts) -> str:
     return (
-        f"Its interval rests on only about {max(f.df // 1, 1):.0f} of the episodes or clusters "
+        f"Its interval rests on only about {max(float(f.df) // 1, 1):.0f} of the episodes or clusters "
         f"({RELIABLE_DF:.0f} are needed): a few large weights or rewards dominate."
     )
 
@@ -153,7 +153,7 @@ RULES = (
         Verdict.CAUTION,
         lambda f: f.cut_short > 0,
         lambda f: (
-            f"About {min(f.cut_short, 1):.0%} of episodes run past step {f.longest}, where the log stops, so "
+            f"About {min(float(f.cut_short), 1):.0%} of episodes run past step {f.longest}, where the log stops, so "
             "this is the value up to that step only."
         ),
         "If that is the task's time limit, mark those episodes as truncated; for the value beyond it, ask for the "

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ope_jax.core.arrays import divide
+from ope_jax.core.arrays import Array, divide
 from ope_jax.core.findings import Verdict
 from ope_jax.estimators.auxiliary import LOGGED
-from ope_jax.estimators.registry import ESTIMATORS
 from ope_jax.inference import intervals
 from ope_jax.inference.evidence import Evidence
 from ope_jax.inference.intervals import Measured
@@ -25,8 +24,8 @@ ROUNDING = 1e-5  # of the values: a smaller difference is float32's, not the can
 
 
 class Difference(NamedTuple):
-    value: np.ndarray
-    stderr: np.ndarray
+    value: Array
+    stderr: Array
     lower: np.ndarray
     upper: np.ndarray
 
@@ -136,7 +135,7 @@ class Selection:
         below, above = unseen_distances(self.values, found.stderr, leverage, evidence.outcomes)
         logged_error = evidence.measured[LOGGED.name].stderr
         luck = logged_error * np.sqrt(min(divide(evidence.luck, evidence.outcomes.variance[0]), 1))
-        unmodelled = ["q" not in ESTIMATORS[name].needs for name in evidence.headlines]
+        unmodelled = ["q" not in evidence.needs[name] for name in evidence.headlines]
         return found._replace(
             stderr=np.hypot(found.stderr, luck * unmodelled),
             below=np.maximum(leverage.largest * below, lowered * above),

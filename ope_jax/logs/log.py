@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ope_jax.candidates.scores import ActionProbs, Scores, map_logged
+from ope_jax.candidates.interface import Candidates
 from ope_jax.core.episodes import Episodes
 from ope_jax.core.errors import InputError
 from ope_jax.core.origin import Origin
@@ -16,13 +16,25 @@ MAX_PADDED_STEPS = 10**9
 
 @dataclass(frozen=True, repr=False)
 class Log:
-    """Episodes, and any candidates found beside them. Nothing is padded until `episodes` is asked for."""
+    """Episodes, and any candidates found beside them, from `read`. Nothing is padded until `episodes` is asked for.
+
+    Args:
+        steps: the episodes' steps, end to end.
+        step_candidates: the candidates, for those steps; `candidates` gives them for `episodes`.
+        names: of the candidates.
+        notes: what the reader assumed or noticed; a report repeats them.
+        ids: [N] the episodes' ids in the source.
+        origin: what the columns and labels were called there.
+
+    >>> ope.read({"episode": [7, 7, 8], "reward": [1, 2, 5], "behavior_prob": [0.5] * 3}).episodes.lengths
+    array([2, 1])
+    """
 
     steps: Steps
-    step_candidates: Scores | ActionProbs | None = None  # [K, T] or [K, T, A]
-    names: tuple[str, ...] = ()  # of those candidates
-    notes: tuple[str, ...] = ()  # what the reader assumed or noticed; a report repeats them
-    ids: np.ndarray | None = None  # [N] the episodes' ids in the source
+    step_candidates: Candidates | None = None
+    names: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    ids: np.ndarray | None = None
     origin: Origin = Origin()
 
     @property
@@ -36,9 +48,9 @@ class Log:
         return self.steps.to_episodes()
 
     @cached_property
-    def candidates(self) -> Scores | ActionProbs | None:
+    def candidates(self) -> Candidates | None:
         self._require_room()
-        return map_logged(self.step_candidates, lambda x: np.stack([self.steps.pad(row) for row in x]))
+        return self.step_candidates and self.step_candidates.for_episodes(self.steps)
 
     def _require_room(self) -> None:
         count, longest = len(self.steps.lengths), int(self.steps.lengths.max())

@@ -2,20 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 from ope_jax.core.errors import InputError, suggest
+from ope_jax.logs.formats.sources import Source
 
 BASELINES = ("uniform", "logging")
 LATE = ("refuse", "drop", "keep")
 MAX_ACTIONS = 2**20
 
 
-@dataclass(frozen=True)
-class Options:
+class ReadOptions(TypedDict, total=False):
     """The keyword options of `read` and `stream`.
 
-    Attributes:
+    Args:
         columns: from a standard name to the log's own column, columns or pattern; None or "none" for none.
         actions: how many actions there are, or their labels in order, or "continuous".
         action_range: the lowest and highest continuous action, for the uniform baseline.
@@ -24,6 +24,19 @@ class Options:
         on: the columns that the two tables are joined by; by default all that they share.
         late: what to do with episodes whose first steps are missing: "refuse", "drop" or "keep".
     """
+
+    columns: Mapping[str, str | Sequence[str] | None]
+    actions: int | Sequence[str | float] | Literal["continuous"]
+    action_range: Sequence[float]
+    baselines: Sequence[str]
+    join: Source
+    on: Sequence[str]
+    late: Literal["refuse", "drop", "keep"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """`ReadOptions`, checked and with their defaults."""
 
     columns: Mapping[str, str | Sequence[str] | None] = field(default_factory=dict)
     actions: int | Sequence[Any] | str | None = None

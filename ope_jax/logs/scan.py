@@ -11,7 +11,7 @@ from ope_jax.logs.formats.database import connect
 from ope_jax.logs.formats.files import blame
 from ope_jax.logs.formats.join import Lookup, joined, load_lookup
 from ope_jax.logs.formats.sources import name_of, open_table, parts_of
-from ope_jax.logs.formats.table import Request, Table, key, listing
+from ope_jax.logs.formats.table import Fetch, Table, key, listing
 from ope_jax.logs.options import Options
 from ope_jax.logs.schema.layout import Layout, find_layout
 from ope_jax.logs.schema.profile import Profile
@@ -61,7 +61,7 @@ class Scanner:
             self.options = replace(self.options, **unset)
         own = _own_names(self.layout, layout)
         ids = [own[self.layout.title(role)] for role in ("episode", "cluster") if role in self.layout.parts]
-        request = Request(list(own.values()), ids)
+        request = Fetch(list(own.values()), ids)
         for span in self._spans(table, request):
             fetched = table.fetch(replace(request, span=span))
             columns = {name: fetched.pop(spelt) for name, spelt in own.items()}
@@ -74,7 +74,7 @@ class Scanner:
                 yield rows
                 del rows  # before the next piece is read
 
-    def _spans(self, table: Table, request: Request) -> list[range | None]:
+    def _spans(self, table: Table, request: Fetch) -> list[range | None]:
         if self.piece_rows is None or table.rows is None or table.rows <= min(self.piece_rows, 1000):
             return [None]
         first = table.fetch(replace(request, span=range(1)))

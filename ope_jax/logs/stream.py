@@ -3,19 +3,18 @@
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from ope_jax.core.errors import InputError
 from ope_jax.logs.assemble.ordering import episode_starts
 from ope_jax.logs.assemble.packing import Packer
-from ope_jax.logs.assemble.sorting import IdWatch, Spill
+from ope_jax.logs.assemble.sorting import Arrival, SortedRows
 from ope_jax.logs.formats.files import blame
-from ope_jax.logs.formats.sources import is_large, name_of
-from ope_jax.logs.formats.values import as_text
+from ope_jax.logs.formats.sources import Source, is_large, name_of
 from ope_jax.logs.log import Log
-from ope_jax.logs.options import make_options
+from ope_jax.logs.options import ReadOptions, make_options
 from ope_jax.logs.read import read
 from ope_jax.logs.scan import PIECE_VALUES, Scanner
 from ope_jax.logs.schema.profile import Profile
@@ -24,7 +23,7 @@ from ope_jax.logs.schema.rows import Rows, concatenate, size, take
 BATCH_ROWS = 2**20
 
 
-def stream(source: Any, *, batch_rows: int = BATCH_ROWS, **options: Any) -> "Stream":
+def stream(source: Source, *, batch_rows: int = BATCH_ROWS, **options: Unpack[ReadOptions]) -> "Stream":
     """A log that is read batch by batch, as often as needed. `evaluate` takes it in place of a `Log`.
 
     This call reads the source once, to check it and to learn its labels. If the rows are not in the order
@@ -34,6 +33,9 @@ def stream(source: Any, *, batch_rows: int = BATCH_ROWS, **options: Any) -> "Str
         source: Parquet files, a folder, or any re-iterable of data frames or mappings of arrays.
         batch_rows: about how many rows to hold at a time; fewer if they are wide.
         **options: those of `read`.
+
+    >>> ope.stream([{"reward": [0, 1], "behavior_prob": [0.5, 0.5]}] * 3, baselines=["logging"])
+    Stream(6 steps, candidates=['logging'])
     """
     if type(batch_rows) is not int or batch_rows < 1:
         raise InputError(f"batch_rows is {batch_rows!r}: expected a positive whole number.")
@@ -54,24 +56,25 @@ class Stream:
     """A re-iterable of `Log`s. Together they hold what `read` would give, in the same order."""
 
     def __init__(self, scanner: Scanner, batch_rows: int) -> None:
-        profile, watch = Profile(), IdWatch(batch_rows)
+        profile, arrival = Profile(), Arrival({})
         for rows in _with_progress(scanner.pieces(profile), "checking"):
-            watch.add(rows)
+            arrival = arrival.add(rows)
             del rows
-        self._scanner, self.schema, self._text_ids = scanner, scanner.schema(profile), watch.text
+        self._scanner, self.schema = scanner, scanner.schema(profile)
         self.rows, self.names, self.notes = profile.rows, self.schema.names, self.schema.notes
         width = sum(map(math.prod, profile.shapes.values())) + sum(
             map(len, self.schema.observations.categories)
         )
         self._batch_rows = max(1, min(batch_rows, PIECE_VALUES // width))
-        self._spill = None
-        if not watch.in_order:
-            self._spill = Spill(_with_progress(self._pieces(), "sorting"), watch.boundaries(self._batch_rows))
+        self._sorted = None
+        if not arrival.in_order:
+            pieces = _with_progress(self._pieces(), "sorting")
+            self._sorted = SortedRows(pieces, arrival.types, profile.shapes, self._batch_rows)
 
     def __iter__(self) -> Iterator[Log]:
         packer = Packer(self.schema, self._scanner.source)
         held = None  # one batch is held back, so that the last one is known and can carry the closing notes
-        for rows in self._spill or _whole_episodes(self._pieces(), self._batch_rows):
+        for rows in _whole_episodes(self._sorted or self._pieces(), self._batch_rows):
             with blame(name_of(self._scanner.source)):
                 log = packer.pack(rows)
             del rows
@@ -90,7 +93,7 @@ class Stream:
         count = 0
         for rows in self._scanner.pieces():
             count += size(rows)
-            yield rows | {"episode": as_text(rows["episode"])} if self._text_ids else rows
+            yield rows
             del rows  # before the next is read
         if count != self.rows:
             raise InputError(

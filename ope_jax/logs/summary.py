@@ -19,7 +19,7 @@ RARE = 1e-4  # one such step can outweigh ten thousand others
 
 
 @dataclass
-class Spread:
+class Extent:
     count: int = 0
     total: float = 0.0
     low: float = np.inf
@@ -35,8 +35,8 @@ class Spread:
 
 
 @dataclass
-class Totals:
-    spreads: dict[str, Spread] = field(default_factory=lambda: defaultdict(Spread))
+class Overview:
+    spreads: dict[str, Extent] = field(default_factory=lambda: defaultdict(Extent))
     counts: Counter[str] = field(default_factory=Counter)
 
     def add(self, steps: Steps) -> None:
@@ -80,7 +80,7 @@ def summarize(path: Path, **options: Any) -> dict[str, Any]:
     else:
         whole, schema = read_with_schema(path, options)
         batches = [whole]
-    totals = Totals()
+    totals = Overview()
     for log in batches:
         totals.add(log.steps)
     spreads = {name: spread.figures() for name, spread in totals.spreads.items()}

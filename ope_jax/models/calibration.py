@@ -4,10 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ope_jax.candidates.batch import Batch
 from ope_jax.core.arrays import divide
+from ope_jax.core.findings import Finding, Verdict
 from ope_jax.core.steps import Steps
+from ope_jax.models.cross_fitting import fitting_rows
+from ope_jax.models.interface import Remarks
+from ope_jax.models.returns import relative_weights
 
 BINS = 10
+CHECK_CELLS = 32  # numbers that the check holds for each probability
 ALARM = 4.5  # standard errors
 FOLD_NOISE = 4.0
 LEAST_ERROR = 0.02  # in probability; a long log would otherwise flag errors too small to matter
@@ -18,6 +24,27 @@ class Forecast(NamedTuple):
     outcomes: np.ndarray  # [T, D]
 
 
+def calibration_sample(batch: Batch, seed: int) -> Steps:
+    cells = CHECK_CELLS * np.asarray(batch.steps.actions)[0].size * (batch.scoring.choices or BINS)
+    return batch.steps.take(fitting_rows(batch.steps, cells, seed))
+
+
+def calibration_remarks(model: str, steps: Steps, forecast: Forecast) -> Remarks:
+    """What a report says of a logging policy that was estimated by `model`."""
+    errors = miscalibration(steps, forecast)
+    blind = ", and taken to ignore the state, as the log has no observations" * (steps.observations is None)
+    note = f"The logging policy was estimated by {model}, cross-fitted by episode{blind}."
+    remarks = Remarks((), (note,), {"behavior": {"model": model, "miscalibration": errors}})
+    if not errors:
+        return remarks
+    cause = max(errors, key=lambda name: errors[name])
+    reason = (
+        f"The estimated logging policy is miscalibrated: grouped by {cause}, it misplaces {errors[cause]:.0%} of "
+        "the probability. Add what the logger saw to the observations, or log its propensities."
+    )
+    return remarks._replace(findings=(Finding(reason, Verdict.UNRELIABLE, "weights"),))
+
+
 def miscalibration(steps: Steps, forecast: Forecast) -> dict[str, float]:
     """The errors in probability that are both large and beyond chance, by what they follow.
 
@@ -26,8 +53,7 @@ def miscalibration(steps: Steps, forecast: Forecast) -> dict[str, float]:
     """
     probs, outcomes = forecast
     _, parts, choices = probs.shape
-    weight = np.ones(len(probs)) if steps.weights is None else steps.weights[steps.episode]
-    weight = np.broadcast_to((weight / weight.mean())[:, None, None], probs.shape)
+    weight = np.broadcast_to(relative_weights(steps)[:, None, None], probs.shape)
     option = np.arange(choices)
     surprise = (outcomes[..., None] == option) - probs
     each = np.arange(parts)[:, None] * choices + option

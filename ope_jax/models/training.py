@@ -1,24 +1,33 @@
-"""Settings for fitted models."""
+"""The user's settings for fitted networks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
+from ope_jax.core.arrays import Array, PyTree
 from ope_jax.core.errors import InputError
+
+if TYPE_CHECKING:
+    import flax.linen
+    import optax
 
 
 @dataclass(frozen=True)
 class Training:
     """How to fit a model of Q or of the logging policy.
 
-    Attributes:
+    Args:
         network: a flax linen module, or a pair `(init, apply)`, from standardised inputs [B, D] to hidden
             features [B, W]. Linear heads are added to it. None: two layers of 64.
         optimizer: an optax optimiser. Its updates are scaled down to 0 at the end. None: Adam.
         max_updates: stop here, converged or not.
+
+    >>> import optax
+    >>> training = ope.Training(optimizer=optax.adamw(1e-3), max_updates=100_000)
     """
 
-    network: Any = None
-    optimizer: Any = None
+    network: "flax.linen.Module | tuple[Callable[..., PyTree], Callable[..., Array]] | None" = None
+    optimizer: "optax.GradientTransformation | None" = None
     max_updates: int = 30_000
 
     def __post_init__(self) -> None:
@@ -33,16 +42,3 @@ class Training:
             raise InputError("network must be a flax linen module or a pair of functions (init, apply).")
         if not (self.optimizer is None or hasattr(self.optimizer, "update")):
             raise InputError("optimizer must be an optax optimiser, such as optax.adam(1e-3).")
-
-
-@dataclass(frozen=True)
-class ModelOptions:
-    """What `evaluate` was told about models."""
-
-    gamma: float
-    q: Any = "auto"  # or None, a `Training`, or a `QModel`
-    behavior: Any = "auto"  # or None, or a `Training`
-    continuing: bool = False
-    seed: int = 0
-    progress: bool = False
-    marginal: bool = True  # fit marginal ratios too, when Q is fitted

@@ -4,31 +4,34 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ope_jax.candidates.score import check_candidate_shapes
+from ope_jax.candidates.score import require_scores
 from ope_jax.candidates.scores import Scores
-from ope_jax.core import endings as censoring
-from ope_jax.core.arrays import Array, constant, divide, namespace, sum_by
+from ope_jax.core.arrays import Array, divide, namespace, sum_by
 from ope_jax.core.checks import check_confidence, check_count, check_gamma
-from ope_jax.core.episodes import Episodes, check_shapes
-from ope_jax.core.errors import InputError
-from ope_jax.estimators.block import Block, PaddedLog
+from ope_jax.core.endings import Endings, is_censored
+from ope_jax.core.episodes import Episodes
+from ope_jax.estimators.block import Block, PaddedLog, View
+from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.outcomes import outcomes_of
 from ope_jax.estimators.plan import Plan, given_inputs
+from ope_jax.estimators.reduction import Reducer
 from ope_jax.estimators.registry import choose_estimators
 from ope_jax.inference.estimates import Estimates, Reduced, conclude
-from ope_jax.pure.passes import group_size, lanes_for, map_candidates, reduce_candidate
+from ope_jax.pure.candidate_loop import group_size, lanes_for, map_candidates
+from ope_jax.pure.passes import reduce_candidate
 
 
 def estimate(
     episodes: Episodes,
     scores: Scores,
     *,
-    gamma: float | Array,
-    estimators: Iterable[str] | None = None,
+    gamma: chex.Numeric,
+    estimators: Iterable[str | Estimator] | None = None,
     confidence: float = 0.95,
     block: int | None = None,
 ) -> Estimates:
@@ -40,9 +43,14 @@ def estimate(
         episodes: the log.
         scores: from `score`.
         gamma: the discount, in [0, 1].
-        estimators: names; by default every standard one that the inputs allow.
+        estimators: names, or your own `Estimator`s; by default every standard one that the inputs allow.
         confidence: of `lower` and `upper`.
         block: candidates reduced at once; by default it follows the shape, the back end and the sharding.
+
+    >>> episodes = ope.Episodes(np.array([[1.0], [3.0]]), np.array([1, 1]), np.log([[0.5], [0.5]]))
+    >>> result = ope.estimate(episodes, ope.Scores(np.log([[[0.25], [0.75]]])), gamma=1, estimators=["is"])
+    >>> print(result.value["is"].round(3))
+    [2.5]
     """
     plan = plan_for(episodes, scores, gamma, estimators)
     check_confidence(confidence)
@@ -52,12 +60,11 @@ def estimate(
     return _estimate(essentials(episodes), scores, gamma, plan, float(confidence), block)
 
 
-def plan_for(episodes: Episodes, scores: Scores, gamma: Array, estimators: Iterable[str] | None) -> Plan:
+def plan_for(
+    episodes: Episodes, scores: Scores, gamma: chex.Numeric, estimators: Iterable[str | Estimator] | None
+) -> Plan:
     """Check what can be checked under `jit`, and settle what to compute."""
-    check_shapes(episodes)
-    if not isinstance(scores, Scores):
-        raise InputError(f"Expected ope.Scores, got {type(scores).__name__}: call ope.score first.")
-    check_candidate_shapes(episodes, scores)
+    require_scores(episodes, scores)
     if not isinstance(gamma, jax.Array):
         check_gamma(gamma)
     inputs = given_inputs(episodes.behavior_logp, scores, episodes.clusters is not None)
@@ -82,14 +89,14 @@ def _shards(array: Array) -> int:
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
 def _estimate(
-    episodes: Episodes, scores: Scores, gamma: Array, plan: Plan, confidence: float, block: int
+    episodes: Episodes, scores: Scores, gamma: chex.Numeric, plan: Plan, confidence: float, block: int
 ) -> Estimates:
     with jax.default_matmul_precision("highest"):  # a GPU would round these sums to TF32
         return estimate_plan(episodes, scores, gamma, plan, confidence, block)
 
 
 def estimate_plan(
-    episodes: Episodes, scores: Scores, gamma: Array, plan: Plan, confidence: float, group: int
+    episodes: Episodes, scores: Scores, gamma: chex.Numeric, plan: Plan, confidence: float, group: int
 ) -> Estimates:
     """`estimate` after its checks, on JAX or NumPy arrays."""
     reduced = reduce_plan(episodes, scores, gamma, plan, group)
@@ -97,34 +104,31 @@ def estimate_plan(
     return conclude(plan, reduced, gamma, confidence).estimates
 
 
-def reduce_plan(episodes: Episodes, scores: Scores, gamma: Array, plan: Plan, group: int) -> Reduced:
+def reduce_plan(episodes: Episodes, scores: Scores, gamma: chex.Numeric, plan: Plan, group: int) -> Reduced:
     rows = padded_log(episodes, scores, gamma)
     block = Block(rows)
 
     def reduce(one: Scores) -> tuple:
-        totals, shares, spread = reduce_candidate(
-            plan, block, jax.tree.map(lambda x: x.astype(rows.gamma.dtype), one)
-        )
+        view = View(block, jax.tree.map(lambda x: x.astype(rows.gamma.dtype), one))
+        totals, shares, spread = reduce_candidate(plan, Reducer(view))
         return totals, shares, spread.moments
 
     totals, shares, moments = map_candidates(reduce, scores, group, lanes_for(rows.rewards.size))
     uncovered = None
     if scores.uncovered is not None:
-        missed = block.xp.where(rows.lengths > 0, scores.uncovered, 0) @ block.row_weights
-        uncovered = divide(missed, block.row_weights.sum())
+        uncovered = divide(block.total(scores.uncovered), block.row_weights.sum())
     reduced = Reduced(totals, shares, moments, outcomes_of(block), _units(rows), uncovered)
     if rows.censored is None:
         return reduced
-    share, longest = censoring.cut_short(_count_ends(rows, episodes), rows.gamma, (rows.lengths > 0).sum())
-    return reduced._replace(cut_short=share, longest=longest)
+    endings = _endings(rows, episodes)
+    return reduced._replace(cut_short=endings.outrunning(rows.gamma), longest=endings.longest)
 
 
-def _count_ends(rows: PaddedLog, episodes: Episodes) -> Array:
-    flags = episodes.stopped, episodes.unfinished
-    return censoring.count_ends(rows.lengths, *flags, constant(rows.weights), rows.rewards.shape[1])
+def _endings(rows: PaddedLog, episodes: Episodes) -> Endings:
+    return Endings.of(replace(episodes, lengths=rows.lengths, weights=rows.weights), rows.rewards.shape[1])
 
 
-def padded_log(episodes: Episodes, scores: Scores, gamma: Array) -> PaddedLog:
+def padded_log(episodes: Episodes, scores: Scores, gamma: chex.Numeric) -> PaddedLog:
     """The log as the kernel takes it, in the widest float type among the inputs and at least float32."""
     xp = namespace(episodes, scores, gamma)
     floats = jax.tree.leaves((episodes.rewards, episodes.behavior_logp, scores))
@@ -139,10 +143,8 @@ def padded_log(episodes: Episodes, scores: Scores, gamma: Array) -> PaddedLog:
         rows = rows._replace(clusters=xp.unique(episodes.clusters, return_inverse=True, **size)[1])
     if episodes.stopped is None or scores.v_end is not None:  # the continuing value bootstraps them instead
         return rows
-    rate = censoring.logging_rate(_count_ends(rows, episodes)).astype(dtype)
-    return rows._replace(
-        censored=censoring.is_censored(lengths, episodes.stopped, lengths.max()), logging_rate=rate
-    )
+    rate = _endings(rows, episodes).logging_rate.astype(dtype)
+    return rows._replace(censored=is_censored(lengths, episodes.stopped, lengths.max()), logging_rate=rate)
 
 
 def _units(rows: PaddedLog) -> Array:

@@ -11,6 +11,7 @@ For weights w, an episode's own weight n and each term, a row holds
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,14 +35,14 @@ class Summary(NamedTuple):
     moments: Moments  # [Q]; the second is exact, the others approximate
 
 
-def add_batch(plan: Plan, gamma: Array, summary: Summary, columns: Reducer) -> Summary:
-    totals = merge_totals(summary.totals, columns.totals(plan.parts, plan.squared))
-    slopes, rows = _slopes(plan, gamma, totals), _rows(plan, columns, totals)
+def add_batch(plan: Plan, gamma: chex.Numeric, summary: Summary, reducer: Reducer) -> Summary:
+    totals = merge_totals(summary.totals, reducer.totals(plan.parts, plan.squared))
+    slopes, rows = _slopes(plan, gamma, totals), _rows(plan, reducer, totals)
     gram, earlier = _carry_over(summary, totals, slopes)
     return _summary(totals, gram + rows.T @ rows, slopes, merge_moments(earlier, moments(slopes @ rows.T)))
 
 
-def merge_summaries(plan: Plan, gamma: Array, left: Summary, right: Summary) -> Summary:
+def merge_summaries(plan: Plan, gamma: chex.Numeric, left: Summary, right: Summary) -> Summary:
     totals = merge_totals(left.totals, right.totals)
     slopes = _slopes(plan, gamma, totals)
     grams, spreads = zip(*(_carry_over(side, totals, slopes) for side in (left, right)), strict=True)
@@ -67,13 +68,13 @@ def _mean_term(sums: Sums, term: str) -> Array:
     return divide(sums.terms[term], sums.weight)
 
 
-def _rows(plan: Plan, columns: Reducer, totals: Totals) -> Array:
+def _rows(plan: Plan, reducer: Reducer, totals: Totals) -> Array:
     """[N, D]."""
     kinds = {ROWS.name: ROWS} | {part.weights.name: part.weights for part in plan.parts}
     terms = {part.term.name: part.term for part in plan.parts}
 
     def weights(name: str) -> Array:
-        shift, weight = columns.weights(kinds[name])
+        shift, weight = reducer.weights(kinds[name])
         return weight[:, : len(shift)] * jnp.exp(shift - totals[name].shift)
 
     own, pieces = weights(ROWS.name), []
@@ -81,7 +82,7 @@ def _rows(plan: Plan, columns: Reducer, totals: Totals) -> Array:
         weight = weights(name)
         pieces.append(weight - own * _mean_weight(totals, name))
         for term in names:
-            values = terms[term].values(columns.view).reshape(weight.shape)
+            values = terms[term].values(reducer.view).reshape(weight.shape)
             pieces.append(weight * (values - _mean_term(sums, term)))
     return jnp.concatenate([*pieces, own], -1)
 
@@ -104,7 +105,7 @@ def _recentring(old: Totals, new: Totals) -> Callable[[Array], Array]:
     return lambda rows: itself * rows + weight * rows[..., index] + own * rows[..., -1:]
 
 
-def _slopes(plan: Plan, gamma: Array, totals: Totals) -> Array:
+def _slopes(plan: Plan, gamma: chex.Numeric, totals: Totals) -> Array:
     """[Q, D] in the units of `scaled_value`."""
 
     def slopes_of(parts: tuple) -> Array:

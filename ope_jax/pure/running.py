@@ -3,29 +3,30 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ope_jax.candidates.scores import Scores, map_logged
-from ope_jax.core.arrays import Array, constant, divide, sum_by
+from ope_jax.candidates.score import require_scores
+from ope_jax.candidates.scores import Scores
+from ope_jax.core.arrays import Array, divide
 from ope_jax.core.checks import check_confidence, check_count, check_gamma
-from ope_jax.core.endings import count_ends, too_many_unseen
+from ope_jax.core.endings import Endings
 from ope_jax.core.episodes import Episodes
 from ope_jax.core.errors import InputError
 from ope_jax.estimators.block import Block, View
+from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.log_weights import ZERO
 from ope_jax.estimators.moments import Moments
 from ope_jax.estimators.outcomes import Outcomes, merge_outcomes, outcomes_of
-from ope_jax.estimators.plan import Plan
+from ope_jax.estimators.plan import Plan, given_inputs
 from ope_jax.estimators.reduction import ROWS, Reducer, Sums, Totals, episode_count
-from ope_jax.estimators.registry import choose_estimators
+from ope_jax.estimators.registry import NEEDS, choose_estimators, require_inputs
 from ope_jax.inference.estimates import Estimates, Reduced, conclude
-from ope_jax.pure.estimate import essentials, padded_log, plan_for
+from ope_jax.pure.candidate_loop import group_size, map_candidates
+from ope_jax.pure.estimate import essentials, padded_log
 from ope_jax.pure.gram import TINY, Summary, add_batch, merge_summaries
-from ope_jax.pure.passes import group_size, map_candidates
 
 MAX_CELLS = 2**29  # of the Gram matrices: 2 GB in float32
 # A share s of episodes cut short costs about s standard deviations of the return, or s sqrt(episodes)
@@ -33,33 +34,35 @@ MAX_CELLS = 2**29  # of the Gram matrices: 2 GB in float32
 STRANDED_ERRORS = 0.5
 
 
-class Counts(NamedTuple):
-    """Plain sums over batches."""
-
-    lengths: Array  # [H + 1] episodes of each length
-    stranded: (
-        Array  # [2, H + 1] the weight of the stopped, and of the unfinished, among their batch's longest
-    )
-    uncovered: Array  # [K]
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class Running:
     """What `estimate` needs to remember of the batches so far. A pytree, fit to be a `lax.scan` carry.
 
-    Make one with `init`. `update` and `merge` return new states. All are pure, and check shapes only.
+    Make one with `init`, which lists the arguments. `update` and `merge` return new states. All are pure, and
+    check shapes only.
+
+    >>> batch = ope.Episodes(np.ones((4, 2)), np.full(4, 2), np.zeros((4, 2))), ope.Scores(np.zeros((1, 4, 2)))
+    >>> state = ope.Running.init(candidates=1, horizon=2, gamma=1).update(*batch)
+    >>> int(state.episodes)
+    4
     """
 
     summary: Summary  # stacked over candidates
-    counts: Counts
+    endings: Endings  # with each batch's censored episodes already made up for
+    uncovered: Array  # [K] a sum over episodes
     outcomes: Outcomes
     plan: Plan = field(metadata={"static": True})
     gamma: float = field(metadata={"static": True})
 
     @classmethod
     def init(
-        cls, *, candidates: int, horizon: int, gamma: float, estimators: Iterable[str] | None = None
+        cls,
+        *,
+        candidates: int,
+        horizon: int,
+        gamma: float,
+        estimators: Iterable[str | Estimator] | None = None,
     ) -> "Running":
         """The state before any batch. It holds about candidates x (2 horizon)^2 numbers; 3 with a model.
 
@@ -75,26 +78,34 @@ class Running:
             raise InputError("gamma is traced: a running state keeps one discount, as a plain number.")
         check_gamma(gamma)
         plan = _plan(estimators)
-        counts = Counts(jnp.zeros(horizon + 1, int), jnp.zeros((2, horizon + 1)), jnp.zeros(candidates))
+        endings = Endings(jnp.zeros(horizon + 1, int), *jnp.zeros((3, horizon + 1)))
         outcomes = Outcomes(*jnp.zeros(2), *jnp.zeros((2, horizon + 1)), *jnp.array([np.inf, -np.inf]))
-        return cls(_empty_summary(plan, candidates, horizon), counts, outcomes, plan, float(gamma))
+        return cls(
+            _empty_summary(plan, candidates, horizon),
+            endings,
+            jnp.zeros(candidates),
+            outcomes,
+            plan,
+            float(gamma),
+        )
 
     @property
     def candidates(self) -> int:
-        return self.counts.uncovered.shape[-1]
+        return self.uncovered.shape[-1]
 
     @property
     def horizon(self) -> int:
-        return self.counts.lengths.shape[-1] - 1
+        return self.endings.episodes.shape[-1] - 1
 
     @property
     def episodes(self) -> Array:
         """How many have been added."""
-        return self.counts.lengths[..., 1:].sum(-1)
+        return self.endings.episodes.sum(-1)
 
     def update(self, episodes: Episodes, scores: Scores) -> "Running":
         """With one more batch. Its unfinished episodes are corrected for within the batch."""
-        plan_for(episodes, scores, self.gamma, [estimator.name for estimator in self.plan.estimators])
+        require_scores(episodes, scores)
+        require_inputs(self.plan.estimators, given_inputs(episodes.behavior_logp, scores, False))
         if episodes.clusters is not None:
             raise InputError(
                 "A running state cannot follow clusters from batch to batch: use ope.evaluate on the batches."
@@ -128,8 +139,8 @@ class Running:
         return f"{self.candidates} candidates, horizon {self.horizon} and gamma {self.gamma} ({names})"
 
 
-def _plan(names: Iterable[str] | None) -> Plan:
-    given = ("behavior_logp",) if names is None else ("behavior_logp", "q", "log_marginal")
+def _plan(names: Iterable[str | Estimator] | None) -> Plan:
+    given = ("behavior_logp",) if names is None else NEEDS
     chosen = choose_estimators(names, given)
     for estimator in chosen:
         if estimator.blend or estimator.whole:
@@ -144,7 +155,9 @@ def _empty_summary(plan: Plan, candidates: int, horizon: int) -> Summary:
     totals: Totals = {}
     for weights in (ROWS, *(part.weights for part in plan.parts)):
         zeros = partial(jnp.zeros, (candidates, horizon if weights.per_step else 1))
-        terms = {part.term.name: zeros() for part in plan.parts if part.weights.name == weights.name}
+        terms: dict[str, Array] = {
+            part.term.name: zeros() for part in plan.parts if part.weights.name == weights.name
+        }
         square = zeros() if weights.name in plan.squared else None
         totals[weights.name] = Sums(zeros() + ZERO / 10, zeros(), terms, square)
     size = 1 + sum(sums.shift.shape[-1] * (1 + len(sums.terms)) for sums in totals.values())
@@ -166,7 +179,7 @@ def _update(state: Running, episodes: Episodes, scores: Scores) -> Running:
     def widen(x: Array) -> Array:
         return jnp.pad(x.astype(gram.dtype), [(0, 0)] * (x.ndim - 1) + [(0, state.horizon - x.shape[-1])])
 
-    scores = map_logged(scores, widen, lambda x: x.astype(gram.dtype))
+    scores = scores.map_logged(widen, lambda x: x.astype(gram.dtype))
     logged = jax.tree.map(widen, {"rewards": episodes.rewards, "behavior_logp": episodes.behavior_logp})
     episodes = replace(episodes, **logged)
     block = Block(padded_log(episodes, scores, state.gamma))
@@ -175,25 +188,13 @@ def _update(state: Running, episodes: Episodes, scores: Scores) -> Running:
         return add_batch(state.plan, block.rows.gamma, pair[0], Reducer(View(block, pair[1])))
 
     summary = map_candidates(add, (state.summary, scores), group_size(episodes.rewards.size + gram[0].size))
-    counts = jax.tree.map(jnp.add, state.counts, _count(block, episodes, scores))
-    return replace(
-        state, summary=summary, counts=counts, outcomes=merge_outcomes(state.outcomes, outcomes_of(block))
-    )
-
-
-def _count(block: Block, episodes: Episodes, scores: Scores) -> Counts:
-    rows, size = block.rows, block.width + 1
-    stranded, uncovered = (
-        jnp.zeros((2, size), rows.gamma.dtype),
-        jnp.zeros(len(scores.logp), rows.gamma.dtype),
-    )
-    if rows.censored is not None:  # those that are censored have no weight left
-        left = jnp.exp(constant(block.log_logged_weights))
-        stranded = count_ends(rows.lengths, episodes.stopped, episodes.unfinished, left, block.width)[1:]
-    if scores.uncovered is not None:
-        uncovered = jnp.where(rows.lengths > 0, scores.uncovered, 0) @ block.row_weights
-    present = (rows.lengths > 0).astype(int)
-    return Counts(sum_by(rows.lengths, present, size), stranded, uncovered)
+    ended = replace(episodes, lengths=block.rows.lengths, weights=block.rows.weights)
+    if block.rows.censored is None:  # no flags, or the continuing value makes up for them
+        ended = replace(ended, terminated=None, truncated=None)
+    endings = state.endings.merge(Endings.of(ended, block.width).uncensored())
+    uncovered = state.uncovered + (0 if scores.uncovered is None else block.total(scores.uncovered))
+    outcomes = merge_outcomes(state.outcomes, outcomes_of(block))
+    return replace(state, summary=summary, endings=endings, uncovered=uncovered, outcomes=outcomes)
 
 
 @jax.jit
@@ -204,26 +205,18 @@ def _merge(left: Running, right: Running) -> Running:
     summary = map_candidates(
         lambda pair: merge(*pair), (left.summary, right.summary), group_size(gram[0].size)
     )
-    counts = jax.tree.map(jnp.add, left.counts, right.counts)
-    return replace(
-        left, summary=summary, counts=counts, outcomes=merge_outcomes(left.outcomes, right.outcomes)
-    )
+    endings, outcomes = left.endings.merge(right.endings), merge_outcomes(left.outcomes, right.outcomes)
+    uncovered = left.uncovered + right.uncovered
+    return replace(left, summary=summary, endings=endings, uncovered=uncovered, outcomes=outcomes)
 
 
 @partial(jax.jit, static_argnums=1)
 @jax.default_matmul_precision("highest")
 def _result(state: Running, confidence: float) -> Estimates:
-    summary, counts, dtype = state.summary, state.counts, state.summary.gram.dtype
-    units, weight = state.episodes.astype(dtype), episode_count(summary.totals)
+    summary, endings, dtype = state.summary, state.endings, state.summary.gram.dtype
+    units, uncovered = state.episodes.astype(dtype), divide(state.uncovered, episode_count(summary.totals))
+    reduced = Reduced(summary.totals, {}, summary.moments, state.outcomes, units, uncovered)
     # Each batch took its longest episode for the time limit. Longer ones in other batches show that it was not.
-    outlasted = jnp.cumsum(counts.lengths[::-1])[::-1] > counts.lengths
-    unseen = jnp.where(outlasted, 0, counts.stranded[1]) @ state.gamma ** jnp.arange(len(outlasted))
-    unseen = divide(unseen, weight[0])
-    errors = divide(jnp.where(outlasted, counts.stranded[0], 0).sum(), weight) * jnp.sqrt(units)
-    reduced = Reduced(
-        summary.totals, {}, summary.moments, state.outcomes, units, divide(counts.uncovered, weight)
-    )
-    reduced = reduced._replace(
-        cut_short=unseen * too_many_unseen(unseen, units), stranded=errors > STRANDED_ERRORS
-    )
+    stranded = endings.censored_share * jnp.sqrt(units) > STRANDED_ERRORS
+    reduced = reduced._replace(cut_short=endings.outrunning(state.gamma), stranded=stranded)
     return conclude(state.plan, reduced, jnp.asarray(state.gamma, dtype), confidence).estimates

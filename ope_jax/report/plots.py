@@ -197,7 +197,7 @@ def _no_network(evidence: Evidence) -> str | None:
     )
 
 
-class Kind(NamedTuple):
+class PlotKind(NamedTuple):
     draw: Callable[[Subject], Figure]
     obstacle: Callable[[Evidence], str | None] = lambda _: None
     usual: int | None = LEADING  # candidates shown unless some are named; None for all
@@ -205,12 +205,12 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "estimates": Kind(_estimates, usual=None, most=np.inf),
-    "estimators": Kind(_estimators),
-    "returns": Kind(_returns, returns.obstacle),
-    "weights": Kind(_weights, _no_weights, usual=30),
-    "ess": Kind(_ess, _no_weights),
-    "convergence": Kind(_convergence, _no_network),
+    "estimates": PlotKind(_estimates, usual=None, most=np.inf),
+    "estimators": PlotKind(_estimators),
+    "returns": PlotKind(_returns, returns.obstacle),
+    "weights": PlotKind(_weights, _no_weights, usual=30),
+    "ess": PlotKind(_ess, _no_weights),
+    "convergence": PlotKind(_convergence, _no_network),
 }
 
 

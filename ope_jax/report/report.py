@@ -24,7 +24,15 @@ if TYPE_CHECKING:
 
 
 class Report:
-    """Values, intervals, verdicts and the decision that they support."""
+    """Values, intervals, verdicts and the decision that they support. Print it, or ask for another form.
+
+    Args:
+        evidence: what `evaluate` learnt; only `evaluate` makes a report.
+
+    >>> log = ope.read({"reward": [0, 1] * 50, "behavior_prob": [0.5] * 100}, baselines=["logging"])
+    >>> round(ope.evaluate(log, gamma=1).to_dict()["candidates"][0]["value"], 3)
+    0.5
+    """
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence

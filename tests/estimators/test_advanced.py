@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 import ope_jax as ope
 from benchmarks.accuracy_settings import LONG, WRONG, Setting, corridor, delayed
 from ope_jax.estimators import magic, pareto, weight_control
-from ope_jax.estimators.block import Block
+from ope_jax.estimators.block import Block, View
 from ope_jax.estimators.plan import component_values
+from ope_jax.estimators.reduction import Reducer
 from ope_jax.estimators.registry import ESTIMATORS
 from ope_jax.pure.estimate import estimate_plan, padded_log, plan_for
 from ope_jax.pure.passes import reduce_candidate
@@ -35,7 +36,9 @@ def in_numpy(episodes, scores, gamma=0.9, names=NAMES):
 
 def rungs_and_shares(name, episodes, scores, gamma=0.9):
     block, first = Block(padded_log(episodes, scores, gamma)), jax.tree.map(lambda x: x[0], scores)
-    totals, shares, _ = reduce_candidate(plan_for(episodes, scores, gamma, [name]), block, first)
+    totals, shares, _ = reduce_candidate(
+        plan_for(episodes, scores, gamma, [name]), Reducer(View(block, first))
+    )
     return component_values(ESTIMATORS[name], totals, block.rows.gamma), shares[name]
 
 

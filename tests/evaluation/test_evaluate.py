@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ope_jax as ope
+from ope_jax.candidates.scores import StepScores
+from ope_jax.core import budgets
 from ope_jax.core.steps import pack
-from ope_jax.evaluation import census
-from ope_jax.evaluation import episode_summaries as tally
-from ope_jax.evaluation import scoring as scored
+from ope_jax.evaluation import reduction
 from ope_jax.pure.estimate import estimate_plan, plan_for
 from ope_jax.worlds.catalog import icu_sepsis, mixtures, random_mdp, random_policy
 from tests.pure.test_estimate import assert_same
@@ -84,11 +84,11 @@ def test_one_long_episode_pads_only_itself(monkeypatch):
     rng = np.random.default_rng(0)
     steps = replace(pack(ope.Episodes(np.zeros((1, 1)), np.ones(1))), lengths=lengths)
     steps = replace(steps, rewards=rng.normal(size=lengths.sum()), behavior_logp=np.zeros(lengths.sum()))
-    cells, cut = [], scored.tiles.cut
+    cells, cut = [], reduction.tiles_of
     monkeypatch.setattr(
-        scored.tiles, "cut", lambda *a: [cells.append(np.prod(t.shape)) or t for t in cut(*a)]
+        reduction, "tiles_of", lambda *a: (cells.append(np.prod(t.shape)) or t for t in cut(*a))
     )
-    report = ope.evaluate(ope.Log(steps, ope.Scores(np.zeros((1, lengths.sum())))), gamma=1)
+    report = ope.evaluate(ope.Log(steps, StepScores(np.zeros((1, lengths.sum())))), gamma=1)
     assert report.to_dict()["candidates"][0]["value"] == pytest.approx(steps.rewards.sum() / 2001)
     assert sum(cells) == 2 * lengths.sum()  # two passes
 
@@ -106,10 +106,10 @@ def test_fitted_models_agree_in_memory_in_chunks_and_streamed(world, monkeypatch
     whole = ope.evaluate(episodes, candidates, gamma=0.9).evidence.estimates
     parts = [jax.tree.map(lambda x, i=i: x[i : i + 250], episodes) for i in (0, 250, 500)]
     assert_same(ope.evaluate(parts, candidates, gamma=0.9).evidence.estimates, whole, 1e-6)
-    monkeypatch.setattr(scored, "SCORED_CELLS", 2000)
-    monkeypatch.setattr(scored, "CACHED_BYTES", 0)
+    monkeypatch.setattr(budgets, "SCORED_CELLS", 2000)
+    monkeypatch.setattr(budgets, "KEPT_SCORE_BYTES", 0)
     assert_same(ope.evaluate(episodes, candidates, gamma=0.9).evidence.estimates, whole, 1e-6)
-    monkeypatch.setattr(census, "SAMPLE_STEPS", 1000)
+    monkeypatch.setattr(budgets, "SAMPLE_STEPS", 1000)
     sampled = ope.evaluate(parts, candidates, gamma=0.9).evidence.estimates
     assert (abs(sampled.value["wdr"] - world.values(policies, 0.9)) < 4 * sampled.stderr["wdr"]).all()
 
@@ -135,7 +135,7 @@ def test_diagnostics_match_direct_computation():
 
 def test_a_very_large_log_keeps_only_a_sample_of_weights(monkeypatch):
     log = skewed_log(1)
-    monkeypatch.setattr(tally, "SAMPLE_CELLS", 300)
+    monkeypatch.setattr(budgets, "KEPT_EPISODE_CELLS", 300)
     evidence = ope.evaluate(*log, gamma=0.9).evidence
     assert 60 < len(evidence.sample.returns) < 140
     assert_same(evidence.estimates, exact(*log), 1e-9)

@@ -81,7 +81,3 @@ def test_weights_that_cannot_be_trusted_give_no_band():
 def test_bad_input_is_named():
     with pytest.raises(ope.InputError, match="level is 10"):
         return_distribution(np.zeros((1, 2)), [1, 2]).cvar(10)
-    with pytest.raises(ope.InputError, match="episode 1 is not finite"):
-        return_distribution(np.zeros((1, 2)), [1, np.nan])
-    with pytest.raises(ope.InputError, match=r"shape \(2,\)"):
-        return_distribution(np.zeros(2), [1, 2])

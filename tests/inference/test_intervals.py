@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import ope_jax as ope
+from ope_jax.candidates.scores import StepScores
+from ope_jax.core import budgets
 from ope_jax.core.arrays import hash_ids
 from ope_jax.core.steps import pack
-from ope_jax.evaluation import bootstrap as resample
 from ope_jax.inference import bounds
 from ope_jax.inference.bootstrap import bootstrap_intervals, poisson_counts
 from ope_jax.inference.intervals import normal_quantile, t_quantile
@@ -69,7 +70,7 @@ def test_bootstrap_matches_loops_over_the_same_resamples(compile):
 def test_bootstrap_ignores_batching(monkeypatch):
     log = skewed_log(0, ["weights", "unfinished"])
     whole = first(*log, bootstrap=50)["estimates"]["wdr"]["bootstrap"]["bca"]
-    monkeypatch.setattr(resample, "SUM_CELLS", 1)
+    monkeypatch.setattr(budgets, "RESAMPLE_PASS_CELLS", 1)
     assert first(batches(*log, 70), bootstrap=50)["estimates"]["wdr"]["bootstrap"]["bca"] == pytest.approx(
         whole
     )
@@ -163,7 +164,7 @@ def test_confidence_outside_the_unit_interval_is_refused(confidence):
 
 def test_bounds_do_not_assume_a_time_limit_that_the_log_does_not_show():
     episodes, scores = from_ratios([[1], [1, 1], [1, 1, 1]], [[1], [1, 0], [1, 1, 1]])
-    log = ope.Log(pack(episodes), ope.Scores(np.zeros((1, 6))))
+    log = ope.Log(pack(episodes), StepScores(np.zeros((1, 6))))
     assert first(episodes, scores, reward_bounds=(0, 1))["guaranteed"]["upper"] <= 3  # the padded horizon
     assert first(log, gamma=0.9, reward_bounds=(0, 1))["guaranteed"]["upper"] > 5
     assert first(log, reward_bounds=(0, 1))["guaranteed"]["upper"] is None

@@ -132,7 +132,7 @@ def test_late_episodes_can_be_dropped_or_kept():
 def test_per_action_columns_go_by_label_not_position(form):
     table = {"action": ["b", "a"], "behavior_prob": [0.5, 0.5], "reward": [1, 0]}
     log = ope.read(table | {form.format("b"): [0.9, 0.9], form.format("a"): [0.1, 0.1]})
-    assert isinstance(log.step_candidates, ope.ActionProbs)
+    assert isinstance(log.candidates, ope.ActionProbs)
     assert figures(log)["is"] == pytest.approx(0.9)
 
 

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ope_jax as ope
-from ope_jax.candidates.scores import map_logged
 from ope_jax.pure.estimate import estimate_plan
 from tests.reference import SEVEN, random_log, reference, reference_influence
 
@@ -164,7 +163,7 @@ def test_refusals():
         (lambda: empty(gamma=2), "gamma is 2"),
         (lambda: empty().update(replace(episodes, clusters=np.arange(BATCH)), scores), "clusters"),
         (lambda: empty().update(episodes, ope.Scores(scores.logp)), "needs a Q-model"),
-        (lambda: empty().update(episodes, map_logged(scores, lambda x: x[:2])), "has 2 candidates"),
+        (lambda: empty().update(episodes, scores.map_logged(lambda x: x[:2])), "has 2 candidates"),
         (lambda: empty(horizon=H - 1).update(episodes, scores), "at most 5 steps"),
         (lambda: empty().merge(empty(gamma=0.5)), "gamma 0.5"),
     ]:

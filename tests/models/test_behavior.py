@@ -7,32 +7,29 @@ from hypothesis import strategies as st
 
 import ope_jax as ope
 from ope_jax.core.steps import pack
-from ope_jax.evaluation.fit_models import fit_scorer
 from ope_jax.models.calibration import Forecast, miscalibration
-from ope_jax.models.training import ModelOptions
 from ope_jax.worlds.catalog import random_mdp, random_policy
 from ope_jax.worlds.linear import linear_policies, linear_world
-
-OPTIONS = ModelOptions(1.0, q=None)
-
-
-def estimated(episodes, candidates):
-    steps = pack(replace(episodes, behavior_logp=None))
-    scorer = fit_scorer(steps, candidates, OPTIONS)
-    return *scorer(steps, candidates), scorer
+from tests.fitting import annotated
 
 
-def verdicts(scorer):
-    return [str(finding.verdict) for finding in scorer.findings]
+def estimated(episodes, candidates=None):
+    candidates = candidates or ope.Scores(np.zeros((1, *episodes.rewards.shape)))
+    batch, remarks = annotated(replace(episodes, behavior_logp=None), candidates, q=None)
+    return batch.steps, batch.scores, remarks
+
+
+def verdicts(remarks):
+    return [str(finding.verdict) for finding in remarks.findings]
 
 
 def test_the_worked_case_without_propensities():
     episodes = ope.Episodes(
         np.array([[1.0], [1], [1], [5]]), np.ones(4, int), None, np.array([[0], [0], [0], [1]])
     )
-    steps, scores, scorer = estimated(episodes, ope.ActionProbs(np.full((1, 4, 2), 0.5)))
+    steps, scores, remarks = estimated(episodes, ope.ActionProbs(np.full((1, 4, 1, 2), 0.5)))
     assert np.mean(np.exp(scores.logp - steps.behavior_logp) * steps.rewards) == pytest.approx(3)
-    assert verdicts(scorer) == ["caution"] and "estimated logging policy" in scorer.findings[0].reason
+    assert verdicts(remarks) == ["caution"] and "estimated logging policy" in remarks.findings[0].reason
 
 
 @pytest.mark.parametrize("kind", ["counts", "a ridge model"])
@@ -42,9 +39,9 @@ def test_discrete_propensities_are_recovered(kind):
     episodes = world.sample(behavior, 2000, 0)
     if kind != "counts":
         episodes = replace(episodes, observations=np.eye(5)[episodes.observations])
-    steps, _, scorer = estimated(episodes, ope.Scores(np.zeros((1, 10_000))))
+    steps, _, remarks = estimated(episodes)
     assert np.abs(steps.behavior_logp - episodes.behavior_logp.ravel()).mean() < 0.06
-    assert verdicts(scorer) == ["caution"] and scorer.details["behavior"]["model"] == kind
+    assert verdicts(remarks) == ["caution"] and remarks.details["behavior"]["model"] == kind
 
 
 def test_a_network_is_kept_where_no_linear_model_will_do():
@@ -54,15 +51,15 @@ def test_a_network_is_kept_where_no_linear_model_will_do():
     episodes = ope.Episodes(
         np.zeros((2000, 5)), np.full(2000, 5), None, 1 * (rng.random((2000, 5)) < chance), seen
     )
-    steps, _, scorer = estimated(episodes, ope.Scores(np.zeros((1, 10_000))))
-    assert scorer.details["behavior"]["model"] == "a network" and steps.behavior_logp.mean() > -0.6
+    steps, _, remarks = estimated(episodes)
+    assert remarks.details["behavior"]["model"] == "a network" and steps.behavior_logp.mean() > -0.6
 
 
 def test_features_that_tell_nothing_are_not_memorised():
     rng = np.random.default_rng(0)
     actions, seen = rng.integers(3, size=(500, 5)), rng.normal(size=(500, 5, 5))
     episodes = ope.Episodes(np.zeros((500, 5)), np.full(500, 5), None, actions, seen)
-    steps = estimated(episodes, ope.Scores(np.zeros((1, 2500))))[0]
+    steps = estimated(episodes)[0]
     assert steps.behavior_logp.mean() == pytest.approx(-np.log(3), abs=0.015)
 
 
@@ -70,11 +67,11 @@ def test_densities_are_recovered_and_a_logger_without_noise_is_called_out():
     world = linear_world(1, horizon=5)
     gains = world.gains([0.8])
     episodes = world.sample(gains[0], 0.3, 2000, 0)
-    steps, _, scorer = estimated(episodes, linear_policies(gains, 0.3))
+    steps, _, remarks = estimated(episodes, linear_policies(gains, 0.3))
     assert np.abs(steps.behavior_logp - episodes.behavior_logp.ravel()).mean() < 0.08
-    assert verdicts(scorer) == ["caution"]
-    scorer = estimated(world.sample(gains[0], 1e-9, 2000, 0), linear_policies(gains, 0.3))[2]
-    assert any("almost no noise" in finding.reason for finding in scorer.findings)
+    assert verdicts(remarks) == ["caution"]
+    remarks = estimated(world.sample(gains[0], 1e-9, 2000, 0), linear_policies(gains, 0.3))[2]
+    assert any("almost no noise" in finding.reason for finding in remarks.findings)
 
 
 @pytest.mark.parametrize("cause", ["the previous action", "the step"])
@@ -86,8 +83,8 @@ def test_a_logger_that_saw_more_than_the_observation_is_called_out(cause):
     }
     actions = (rng.random((400, 6)) < 0.25 + 0.5 * hidden[cause]).astype(int)
     episodes = ope.Episodes(np.zeros((400, 6)), np.full(400, 6), None, actions)
-    scorer = estimated(episodes, ope.Scores(np.zeros((1, 2400))))[2]
-    assert verdicts(scorer) == ["caution", "unreliable"] and cause in scorer.findings[1].reason
+    remarks = estimated(episodes)[2]
+    assert verdicts(remarks) == ["caution", "unreliable"] and cause in remarks.findings[1].reason
 
 
 @given(st.integers(0, 1000), st.integers(2, 200), st.integers(2, 12), st.integers(1, 2))
@@ -107,6 +104,6 @@ def test_overconfidence_is_measured():
 
 
 def test_estimating_can_be_refused():
-    steps = pack(ope.Episodes(np.zeros((4, 1)), np.ones(4, int), None, np.zeros((4, 1), int)))
+    episodes = ope.Episodes(np.zeros((4, 1)), np.ones(4, int), None, np.zeros((4, 1), int))
     with pytest.raises(ope.InputError, match="no propensities"):
-        fit_scorer(steps, ope.Scores(np.zeros((1, 4))), replace(OPTIONS, behavior=None))
+        ope.evaluate(episodes, ope.Scores(np.zeros((1, 4, 1))), gamma=1, behavior=None)

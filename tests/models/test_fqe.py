@@ -11,15 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ope_jax as ope
+from ope_jax.candidates.action_basis import ActionBasis
+from ope_jax.core import budgets
 from ope_jax.core.steps import pack
-from ope_jax.evaluation.fit_models import fit_scorer
-from ope_jax.models import cross_fitting as folds
-from ope_jax.models.features import ActionBasis, StateCoder, time_features
+from ope_jax.models.features import StateCoder, time_features
 from ope_jax.models.networks import trainer
-from ope_jax.models.networks.targets import to_go
-from ope_jax.models.training import ModelOptions
+from ope_jax.models.returns import to_go
 from ope_jax.worlds.catalog import random_mdp, random_policy
 from ope_jax.worlds.linear import linear_policies, linear_world
+from tests.fitting import annotated
 
 
 def by_state(log_probs, seen):
@@ -90,15 +90,13 @@ def test_too_few_updates_are_reported():
 
 def test_a_stalled_optimiser_and_a_diverging_one_are_both_reported():
     episodes = coin_log([0, 1], [[0, 0], [1, 10]])
-    options = ModelOptions(0.9, marginal=False)
-    steps = pack(episodes)
-    stalled = fit_scorer(steps, TWO, replace(options, q=ope.Training(nn.Dense(4), optax.sgd(0.0))))
+    stalled = annotated(episodes, TWO, 0.9, ope.Training(nn.Dense(4), optax.sgd(0.0)), marginal=False)[1]
     assert 1 in [f.candidate for f in stalled.findings if "not converged" in f.reason]
-    wild = fit_scorer(steps, TWO, replace(options, q=ope.Training(nn.Dense(4), optax.sgd(1e6))))
-    scores = wild(steps, TWO)[1]
+    batch, wild = annotated(episodes, TWO, 0.9, ope.Training(nn.Dense(4), optax.sgd(1e6)), marginal=False)
+    scores = batch.scores
     assert [(f.candidate, "diverged" in f.reason) for f in wild.findings] == [(0, True), (1, True)]
     assert "For candidates 0, 1: Training of Q diverged" in wild.notes[-1]
-    assert wild.headline == {0: "wpdis", 1: "wpdis"}
+    assert wild.headlines == {0: "wpdis", 1: "wpdis"}
     assert np.isnan(scores.v).all() and not np.isnan(scores.logp).any()
 
 
@@ -142,23 +140,23 @@ def test_evaluate_fits_q_by_default_and_sets_a_broken_candidate_aside():
 
 def test_a_given_model_must_match_the_question():
     episodes = coin_log([0], [[0, 1]])
-    steps, options = pack(episodes), ModelOptions(1, q=ope.fit_q(episodes, TWO, gamma=1), marginal=False)
-    assert not fit_scorer(steps, TWO, options).findings
+    model = ope.fit_q(episodes, TWO, gamma=1)
+    assert not annotated(episodes, TWO, q=model, marginal=False)[1].findings
     with pytest.raises(ope.InputError, match="other candidates"):
-        fit_scorer(steps, policies([0, 1], [1, 0]), options)
+        annotated(episodes, policies([0, 1], [1, 0]), q=model)
     with pytest.raises(ope.InputError, match=r"gamma=1, not 0\.5"):
-        fit_scorer(steps, TWO, replace(options, gamma=0.5))
+        annotated(episodes, TWO, 0.5, q=model)
 
 
 def test_too_few_episodes():
     episodes = coin_log([0], [[0, 1]], count=1)
-    assert "too few" in fit_scorer(pack(episodes), TWO, ModelOptions(1)).notes[0]
+    assert "too few" in annotated(episodes, TWO)[1].notes[0]
     with pytest.raises(ope.InputError, match=r"Too few independent episodes \(1\)"):
         ope.fit_q(episodes, TWO, gamma=1)
 
 
 def test_a_large_log_is_thinned_for_the_fit_and_scored_whole(monkeypatch):
-    monkeypatch.setattr(folds, "FIT_CELLS", 1000)
+    monkeypatch.setattr(budgets, "FIT_CELLS", 1000)
     episodes = coin_log([0], [[0, 1]], count=500)
     probs = ope.ActionProbs(np.broadcast_to(np.array([[0.7, 0.3], [0, 1]])[:, None, None], (2, 500, 1, 2)))
     model = ope.fit_q(episodes, probs, gamma=1)

@@ -48,7 +48,7 @@ def test_clustered_episodes_get_a_band_that_rests_on_the_clusters():
 
 
 def test_a_share_of_the_log_is_said_to_be_one(monkeypatch):
-    monkeypatch.setattr("ope_jax.evaluation.episode_summaries.SAMPLE_CELLS", 200)
+    monkeypatch.setattr("ope_jax.core.budgets.KEPT_EPISODE_CELLS", 200)
     found = evaluate([0.1], q=None).distribution()
     assert f"random {len(found.returns)} of the 800 episodes" in str(found)
 

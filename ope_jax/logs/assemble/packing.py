@@ -1,13 +1,13 @@
 """The one packer: checked rows in, a `Log` out."""
 
-import hashlib
 import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ope_jax.core.checks import SUM_TOLERANCE, require
+from ope_jax.core.checks import require, require_agreement
+from ope_jax.core.episode_keys import cluster_ids
 from ope_jax.core.errors import InputError
 from ope_jax.core.origin import Origin
 from ope_jax.core.steps import Steps
@@ -143,10 +143,13 @@ def _policy_columns(
     policy = PolicyColumns(prob, logp, by_action(probs, roles[2], schema.layout, schema.actions))
     if prob is not None or logp is not None:
         role = roles[0] if logp is None else roles[1]
-        given = grouped.rows[role]
-        agree = np.abs((given if logp is None else np.exp(given)) - policy.chosen(actions)) <= SUM_TOLERANCE
-        rule = f"it contradicts the logged action's entry in {schema.layout.title(roles[2])}"
-        require(agree, given, schema.layout.title(role), grouped.place, rule)
+        title, entry = (
+            schema.layout.title(role),
+            f"the logged action's entry in {schema.layout.title(roles[2])}",
+        )
+        require_agreement(
+            grouped.rows[role], logp is not None, policy.chosen(actions), title, entry, grouped.place
+        )
     return policy
 
 
@@ -212,13 +215,4 @@ def _per_episode(grouped: Grouped, role: str, schema: Schema) -> Values:
 
 
 def _cluster_ids(clusters: Values) -> np.ndarray:
-    """int64 ids that depend on the label alone, so that batches agree without a table of all labels."""
-    if not isinstance(clusters, Text):
-        return clusters
-
-    def number(text: str) -> int:
-        if text.isdecimal() and len(text) < 20 and str(int(text)) == text and int(text) < 2**63:
-            return int(text)
-        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) >> 1
-
-    return np.fromiter(map(number, clusters.labels), np.int64, len(clusters.labels))[clusters.codes]
+    return cluster_ids(clusters.labels)[clusters.codes] if isinstance(clusters, Text) else clusters

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ope_jax.candidates.scores import ActionProbs, Scores
+from ope_jax.candidates.interface import Candidates
+from ope_jax.candidates.probabilities import StepProbs
+from ope_jax.candidates.scores import StepScores
 from ope_jax.core.errors import InputError
-from ope_jax.core.steps import Steps
+from ope_jax.core.steps import Steps, take_actions
 from ope_jax.logs.schema.actions import ActionSpace
 
 MAX_LISTED_ACTIONS = 256  # above this the uniform policy is not worth a [steps, actions] table
@@ -32,22 +34,20 @@ class PolicyColumns:
 
     def chosen(self, actions: np.ndarray | None) -> np.ndarray:
         assert self.probs is not None and actions is not None
-        return np.take_along_axis(self.probs, actions[:, None], 1)[:, 0]
+        return take_actions(self.probs, actions)[:, 0]
 
 
-def combine(
-    policies: Sequence[PolicyColumns], actions: np.ndarray | None, count: int
-) -> Scores | ActionProbs | None:
+def combine(policies: Sequence[PolicyColumns], actions: np.ndarray | None, count: int) -> Candidates | None:
     """Whole distributions if every candidate has them, else the logged action's log-probabilities."""
     if not policies:
         return None
     whole = [policy.probs for policy in policies if policy.probs is not None]
     if len(whole) == len(policies):
-        return ActionProbs(np.stack(whole))
+        return StepProbs(np.stack(whole))
     logp = np.empty((len(policies), count))
     for policy, row in zip(policies, logp, strict=True):
         policy.write_logp(actions, row)
-    return Scores(logp)
+    return StepScores(logp)
 
 
 def logging_policy(steps: Steps) -> PolicyColumns:

@@ -1,105 +1,121 @@
-"""Rows in any order, dealt into temporary files by ranges of ids, so that each has whole episodes."""
+"""Rows in any order, sorted by episode into a temporary file. DuckDB does it, in bounded memory."""
 
+import math
 import shutil
 import tempfile
 import weakref
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import pairwise
+from contextlib import closing
 from pathlib import Path
-from typing import IO, Any
+from typing import Any, NamedTuple
 
+import duckdb
 import numpy as np
 
 from ope_jax.core.errors import InputError
-from ope_jax.logs.formats.values import Text, Values, comparable, label, rank, spelt_out
-from ope_jax.logs.schema.rows import Rows, concatenate, size
+from ope_jax.logs.formats.database import connect, literal, location, parquet_rows, select
+from ope_jax.logs.formats.values import Text, Values, as_text, comparable, rank, spelt_out
+from ope_jax.logs.schema.rows import Rows, size
 
-SAMPLES_A_BATCH = 256
+LEAST_MEMORY = 2**28
+HELD_ROWS = 2**16  # DuckDB holds some dozens of its vectors of 2,048 rows, however wide those are
 
 
-@dataclass
-class IdWatch:
-    """Whether episode ids arrive in order, and an even sample of them in case they do not."""
+class Arrival(NamedTuple):
+    """How the pieces of a log have come so far."""
 
-    batch_rows: int
+    types: dict[str, np.dtype]  # by role, one that holds every piece's values; object for text
     in_order: bool = True
-    text: bool = False
-    rows: int = 0
-    last: Any = None
-    sample: list[Any] = field(default_factory=list)
+    last_id: Any = None
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: Rows) -> "Arrival":
+        own = {role: np.dtype(object) if isinstance(x, Text) else x.dtype for role, x in rows.items()}
+        types = {role: np.result_type(each, self.types.get(role, each)) for role, each in own.items()}
         if "episode" not in rows:
-            return
-        ids = rows["episode"]
-        text, codes = isinstance(ids, Text), comparable(ids)
-        first, last = (rank(x) if text else x for x in spelt_out(ids[[0, -1]]).tolist())
-        follows = not self.rows or (text == self.text and self.last <= first)
-        self.in_order = self.in_order and follows and bool((codes[1:] >= codes[:-1]).all())
-        # An odd stride does not fall in step with a fixed number of interleaved environments.
-        stride = (self.batch_rows // SAMPLES_A_BATCH) | 1
-        self.sample += spelt_out(ids[-self.rows % stride :: stride]).tolist()
-        self.text, self.last, self.rows = self.text or text, last, self.rows + size(rows)
-
-    def boundaries(self, batch_rows: int) -> list[Any]:
-        """Ids, or the ranks of text ids, that cut the log into parts of about `batch_rows`."""
-        ordered = sorted(rank(label(x)) for x in self.sample) if self.text else sorted(self.sample)
-        every = max(1, len(ordered) * batch_rows // self.rows)
-        return ordered[every::every]
+            return Arrival(types)
+        ids, codes = rows["episode"], comparable(rows["episode"])
+        first, last = (rank(x) if isinstance(ids, Text) else x for x in spelt_out(ids[[0, -1]]).tolist())
+        follows = self.last_id is None or (type(first) is type(self.last_id) and self.last_id <= first)
+        return Arrival(types, self.in_order and follows and bool((codes[1:] >= codes[:-1]).all()), last)
 
 
-class Spill:
-    def __init__(self, pieces: Iterable[Rows], boundaries: list[Any]) -> None:
+class SortedRows:
+    """Pieces of `piece_rows` rows, in the order of their episode ids. The file lasts as long as this does."""
+
+    def __init__(
+        self,
+        pieces: Iterable[Rows],
+        types: dict[str, np.dtype],
+        shapes: dict[str, tuple[int, ...]],
+        piece_rows: int,
+    ) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="ope-jax-"))
+        self._types, self._shapes, self._piece_rows, self._rows = types, shapes, piece_rows, 0
         remove = weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-        self._counts = [0] * (len(boundaries) + 1)  # pieces in each file
-        self._roles: list[str] = []
         try:
-            for rows in pieces:
-                self._deal(rows, boundaries)
+            self._sort(pieces)
         except BaseException as error:
             remove()
-            if not isinstance(error, OSError):
+            if not isinstance(error, OSError | duckdb.OperationalError):
                 raise
             raise InputError(
-                f"Sorting the rows by episode in {self._folder.parent} failed: {error}. "
-                "Set TMPDIR to a folder with room for the log's columns, uncompressed."
+                f"Sorting the rows by episode in {self._folder.parent} failed: {str(error).splitlines()[0]}. "
+                "Set TMPDIR to a folder with room for three times the log's columns, uncompressed."
             ) from None
 
-    def _deal(self, rows: Rows, boundaries: list[Any]) -> None:
-        self._roles, ids = list(rows), rows["episode"]
-        if isinstance(ids, Text):
-            files = np.array([bisect_right(boundaries, rank(text)) for text in ids.labels])[ids.codes]
-        else:
-            files = np.searchsorted(np.array(boundaries, np.int64), ids, "right")
-        order = np.argsort(files.astype(np.min_scalar_type(len(boundaries))), kind="stable")
-        for number, (start, stop) in enumerate(pairwise([0, *np.cumsum(np.bincount(files))])):
-            if start < stop:
-                self._counts[number] += 1
-                with (self._folder / str(number)).open("ab") as file:
-                    for column in rows.values():
-                        _save(file, column[order[start:stop]])
+    def _sort(self, pieces: Iterable[Rows]) -> None:
+        row_bytes = sum(each.itemsize * math.prod(self._shapes[role]) for role, each in self._types.items())
+        options = (
+            f"FORMAT parquet, COMPRESSION uncompressed, ROW_GROUP_SIZE {min(self._piece_rows, HELD_ROWS)}"
+        )
+        episode, files = f"c{list(self._types).index('episode')}", list[Path]()
+        with closing(connect()) as connection:
+            connection.execute(f"SET temp_directory = {literal(str(self._folder / 'work'))}; SET threads = 2")
+            connection.execute(f"SET memory_limit = '{LEAST_MEMORY + HELD_ROWS * row_bytes}B'")
+            for rows in pieces:
+                columns = {
+                    f"c{i}": _stored(rows[role], each) for i, (role, each) in enumerate(self._types.items())
+                }
+                connection.register("piece", columns | {"place": self._rows + np.arange(size(rows))})
+                files.append(self._folder / f"{len(files)}.parquet")
+                connection.execute(f"COPY piece TO {literal(str(files[-1]))} ({options})")
+                self._rows += size(rows)
+            order = (
+                f"length({episode}), " * self._types["episode"].hasobject + f"{episode}, place"
+            )  # as `rank` does
+            unsorted = f"read_parquet({location(*files)})"
+            query = f"SELECT * EXCLUDE place FROM {unsorted} ORDER BY {order}"
+            connection.execute(f"COPY ({query}) TO {literal(str(self._folder / 'sorted'))} ({options})")
+        for file in files:
+            file.unlink()
 
     def __iter__(self) -> Iterator[Rows]:
-        for number, count in enumerate(self._counts):
-            if count:
-                with (self._folder / str(number)).open("rb") as file:
-                    rows = concatenate([{role: _load(file) for role in self._roles} for _ in range(count)])
-                yield rows
+        with closing(connect()) as connection:
+            for start in range(0, self._rows, self._piece_rows):
+                source = parquet_rows(self._folder / "sorted", range(start, start + self._piece_rows))
+                columns = select(connection, source, {role: f"c{i}" for i, role in enumerate(self._types)})
+                yield {
+                    role: _restored(x, self._types[role], self._shapes[role]) for role, x in columns.items()
+                }
 
 
-def _save(file: IO[bytes], column: Values) -> None:
-    file.write(b"T" if isinstance(column, Text) else b"N")
-    if isinstance(column, Text):
-        column = column.compact()
-        np.save(file, column.labels.astype(str))
-    np.save(file, comparable(column))
+def _stored(column: Values, dtype: np.dtype) -> np.ndarray:
+    """One value a row: a number, text, or the bytes of an array."""
+    if dtype.hasobject:
+        return spelt_out(as_text(column))
+    column = np.ascontiguousarray(column, dtype)
+    return (
+        column
+        if column.ndim == 1
+        else column.reshape(len(column), -1).view(f"V{column[0].nbytes}")[:, 0].astype(object)
+    )
 
 
-def _load(file: IO[bytes]) -> Values:
-    if file.read(1) == b"N":
-        return np.load(file)
-    labels = np.load(file).astype(object)
-    return Text(np.load(file), labels)
+def _restored(column: np.ndarray, dtype: np.dtype, shape: tuple[int, ...]) -> Values:
+    if dtype.hasobject:
+        return as_text(column)
+    return (
+        np.frombuffer(bytearray().join(column), dtype).reshape(-1, *shape)
+        if shape
+        else column.astype(dtype, copy=False)
+    )

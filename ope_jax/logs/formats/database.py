@@ -12,7 +12,7 @@ import numpy as np
 
 from ope_jax.core.errors import InputError
 from ope_jax.logs.formats.files import MAX_LINE_BYTES
-from ope_jax.logs.formats.table import MAX_DEPTH, Columns, Request, Table
+from ope_jax.logs.formats.table import MAX_DEPTH, Columns, Fetch, Table
 
 Connection: TypeAlias = duckdb.DuckDBPyConnection
 Field: TypeAlias = tuple[str, Any]  # an SQL expression and its DuckDB type
@@ -38,29 +38,37 @@ def identifier(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-def location(path: Path) -> str:
-    """The arguments that name one local file: no pattern, no address, no columns made of its folders."""
-    return f"{literal(glob.escape(str(path.absolute())))}, hive_partitioning = false"
+def _file(path: Path) -> str:
+    return literal(glob.escape(str(path.absolute())))
+
+
+def location(*paths: Path) -> str:
+    """The arguments that name local files: no pattern, no address, no columns made of its folders."""
+    return f"[{', '.join(map(_file, paths))}], hive_partitioning = false"
 
 
 def parquet_size(connection: Connection, path: Path) -> tuple[int, int]:
     """The number of rows and of values, from the footer alone."""
-    file = literal(glob.escape(str(path.absolute())))
+    file = _file(path)
     rows = f"SELECT num_rows FROM parquet_file_metadata({file})"
     query = f"SELECT ({rows}), coalesce(sum(num_values), 0) FROM parquet_metadata({file})"
     count, values = connection.execute(query).fetchall()[0]
     return count, values
 
 
-def parquet_table(connection: Connection, path: Path, name: str) -> Table:
-    fields = fields_of(connection, f"read_parquet({location(path)})")
+def parquet_rows(path: Path, span: range | None = None) -> str:
+    """What to select from."""
+    if span is None:
+        return f"read_parquet({location(path)})"
+    within = f"file_row_number >= {span.start} AND file_row_number < {span.stop}"
+    return f"read_parquet({location(path)}, file_row_number = true) WHERE {within}"
 
-    def fetch(request: Request) -> Columns:
-        source = f"read_parquet({location(path)})"
-        if (span := request.span) is not None:
-            source = f"read_parquet({location(path)}, file_row_number = true)"
-            source += f" WHERE file_row_number >= {span.start} AND file_row_number < {span.stop}"
-        return fetch_fields(connection, source, fields, request)
+
+def parquet_table(connection: Connection, path: Path, name: str) -> Table:
+    fields = fields_of(connection, parquet_rows(path))
+
+    def fetch(request: Fetch) -> Columns:
+        return fetch_fields(connection, parquet_rows(path, request.span), fields, request)
 
     return Table(name, list(fields), fetch, parquet_size(connection, path)[0])
 
@@ -119,7 +127,7 @@ def fields_of(connection: Connection, source: str) -> dict[str, Field]:
     return dict(leaf for name, kind, *_ in described for leaf in leaves(name, identifier(name), kind, 0))
 
 
-def fetch_fields(connection: Connection, source: str, fields: dict[str, Field], request: Request) -> Columns:
+def fetch_fields(connection: Connection, source: str, fields: dict[str, Field], request: Fetch) -> Columns:
     lists = [name for name in request.names if fields[name][1].id in ("list", "array")]
     plain = {name: _cast(*fields[name], name in request.ids) for name in request.names if name not in lists}
     columns = {name: filled(values) for name, values in select(connection, source, plain).items()}
@@ -172,7 +180,7 @@ def with_constants(table: Table, constants: dict[str, str]) -> Table:
     """`table` with more columns, each holding one value: the partitions that its folders are named after."""
     extra = {name: value for name, value in constants.items() if name not in table.columns}
 
-    def fetch(request: Request) -> Columns:
+    def fetch(request: Fetch) -> Columns:
         own = [name for name in request.names if name not in extra]
         columns = table.fetch(replace(request, names=own or table.columns[:1]))
         count = len(next(iter(columns.values())))

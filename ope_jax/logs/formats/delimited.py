@@ -12,7 +12,7 @@ import numpy as np
 from ope_jax.core.errors import InputError
 from ope_jax.logs.formats.database import Connection, filled, literal, location, select
 from ope_jax.logs.formats.files import tidied
-from ope_jax.logs.formats.table import Columns, Request, Table, key
+from ope_jax.logs.formats.table import Columns, Fetch, Table, key
 from ope_jax.logs.formats.values import NUMBER
 
 SEPARATORS = ",;\t|"
@@ -46,7 +46,7 @@ def _table(connection: Connection, path: Path, name: str, head: list[str], ancho
         f"WHERE coalesce({', '.join(f'c{i}' for i in range(len(header)))}) IS NOT NULL"
     )
 
-    def fetch(request: Request) -> Columns:
+    def fetch(request: Fetch) -> Columns:
         seen = {n: [row[place[n]] for row in sample if any(row[place[n] :][:1])] for n in request.names}
         comma = _has_decimal_commas([x for n in seen if n not in request.ids for x in seen[n]], separator)
         number = f"{_DECIMAL_COMMA}|{_WHOLE}" if comma else NUMBER

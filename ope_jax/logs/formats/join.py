@@ -1,25 +1,27 @@
 """Candidates' probabilities from a second table, looked up for each row of the log."""
 
 import re
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from ope_jax.core.errors import InputError, suggest
-from ope_jax.logs.formats.database import connect
+from ope_jax.logs.formats.database import Connection, connect, select
 from ope_jax.logs.formats.files import blame
 from ope_jax.logs.formats.sources import name_of, open_table, parts_of
-from ope_jax.logs.formats.table import Columns, Request, Table, key, listing
+from ope_jax.logs.formats.table import Columns, Fetch, Table, key, listing
 from ope_jax.logs.formats.values import (
     Text,
     Values,
     as_text,
-    comparable,
     identities,
     label,
     numbers,
     require_cells,
+    spelt_out,
 )
 from ope_jax.logs.options import Options
 from ope_jax.logs.schema.actions import positions
@@ -28,19 +30,9 @@ _TEMPLATE = re.compile(r"(.*)\{(.+)\}(.*)")
 
 
 @dataclass(frozen=True)
-class Level:
-    """One key column, folded into the keys before it."""
-
-    column: str
-    values: Values  # its different values, in order
-    combined: np.ndarray  # the combinations so far that occur, in order
-
-
-@dataclass(frozen=True)
 class Lookup:
     name: str
-    levels: list[Level]
-    rows: np.ndarray  # the row of each combination of all keys
+    keys: dict[str, Values]
     columns: Columns
     templates: list[str]  # such as "pos{position}": the log's `position` picks the column
 
@@ -61,14 +53,13 @@ def load_lookup(log: Table, options: Options) -> Lookup:
             raise InputError(f"{clash[0]!r} is in the log too. Add it to on, or rename it.")
         if len(set(map(key, table.columns))) < len(table.columns):
             raise InputError(f"Two of its columns have the same name: {listing(table.columns, 20)}.")
-        columns = table.fetch(Request(table.columns, keys))
+        columns = table.fetch(Fetch(table.columns, keys))
         if not len(columns[keys[0]]):
             raise InputError("It has no rows.")
-        levels, rows = _index({column: columns.pop(column) for column in keys})
+        ids = {column: identities(columns.pop(column), column, _row) for column in keys}
+        _refuse_repeats(connection, ids)
     chosen = [pattern for patterns in options.columns.values() for pattern in patterns or ()]
-    return Lookup(
-        name, levels, rows, columns, [pattern for pattern in chosen if _TEMPLATE.fullmatch(pattern)]
-    )
+    return Lookup(name, ids, columns, [pattern for pattern in chosen if _TEMPLATE.fullmatch(pattern)])
 
 
 def _find(column: str, table: Table) -> str:
@@ -82,51 +73,48 @@ def _row(index: int) -> str:
     return f"row {index + 1:,}"
 
 
-def _index(keys: Columns) -> tuple[list[Level], np.ndarray]:
-    levels, slot = [], np.zeros(1, np.int64)
-    for column, cells in keys.items():
-        ids = identities(cells, column, _row)
-        _, first, codes = np.unique(comparable(ids), return_index=True, return_inverse=True)
-        combined, slot = np.unique(slot * len(first) + codes, return_inverse=True)
-        levels.append(Level(column, ids[first], combined))
-    if len(combined) < len(slot):
-        row = int(np.argmax(np.bincount(slot)[slot] > 1))
+def _numbered(keys: Iterable[Values]) -> Columns:
+    """As DuckDB takes them: columns k0, k1, ... and the row."""
+    columns = {f"k{i}": np.ascontiguousarray(spelt_out(ids)) for i, ids in enumerate(keys)}
+    return columns | {"row": np.arange(len(columns["k0"]))}
+
+
+def _refuse_repeats(connection: Connection, keys: dict[str, Values]) -> None:
+    connection.register("keys", columns := _numbered(keys.values()))
+    repeats = (
+        f"SELECT min(row) AS row, count(*) - 1 AS more FROM keys GROUP BY {', '.join(list(columns)[:-1])}"
+    )
+    row, count = connection.execute(f"SELECT min(row), sum(more) FROM ({repeats}) WHERE more > 0").fetchall()[
+        0
+    ]
+    if count:
         raise InputError(
-            f"{len(slot) - len(combined):,} rows repeat another's key, such as {_spell(keys, row)}. "
-            "Each key needs one row."
+            f"{count:,} rows repeat another's key, such as {_spell(keys, row)}. Each key needs one row."
         )
-    return levels, np.argsort(slot)
 
 
-def _spell(keys: Columns, row: int) -> str:
-    return ", ".join(f"{column} {label(cells[row])}" for column, cells in keys.items())
+def _spell(keys: dict[str, Values], row: int) -> str:
+    return ", ".join(f"{column} {label(spelt_out(ids[row : row + 1])[0])}" for column, ids in keys.items())
 
 
-def _search(known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    found = np.minimum(np.searchsorted(known, wanted), len(known) - 1)
-    return np.where(known[found] == wanted, found, -1)
-
-
-def _match(lookup: Lookup, keys: Columns, offset: int) -> np.ndarray:
+def _match(lookup: Lookup, cells: Columns, offset: int) -> np.ndarray:
     """The second table's row for each row of the log."""
-    slot = np.zeros(1, np.int64)
-    for level, (column, cells) in zip(lookup.levels, keys.items(), strict=True):
-        ids = identities(cells, column, lambda row: _row(offset + row))
-        if isinstance(ids, Text) or isinstance(level.values, Text):
-            known, text = as_text(level.values), as_text(ids)
-            place = dict(zip(known.labels[known.codes], range(len(known)), strict=True))
-            codes = np.array([place.get(x, -1) for x in text.labels])[text.codes]
-        else:
-            codes = _search(level.values, ids)
-        slot = _search(
-            level.combined, np.where((codes < 0) | (slot < 0), -1, slot * len(level.values) + codes)
-        )
-    if (missing := np.flatnonzero(slot < 0)).size:
+    keys = {column: identities(x, column, lambda row: _row(offset + row)) for column, x in cells.items()}
+    pairs: list[Any] = list(zip(keys.values(), lookup.keys.values(), strict=True))
+    pairs = [tuple(map(as_text, pair)) if any(isinstance(x, Text) for x in pair) else pair for pair in pairs]
+    with closing(connect()) as connection:
+        for name, side in zip(("log", "lookup"), zip(*pairs, strict=True), strict=True):
+            connection.register(name, _numbered(side))
+        source = f"log LEFT JOIN lookup USING ({', '.join(f'k{i}' for i in range(len(pairs)))})"
+        found = select(connection, source, {"own": "log.row", "other": "coalesce(lookup.row, -1)"})
+    rows = np.empty_like(found["own"])
+    rows[found["own"]] = found["other"]
+    if (missing := np.flatnonzero(rows < 0)).size:
         raise InputError(
             f"{len(missing):,} rows have no match in {lookup.name}, the first being "
             f"{_row(offset + missing[0])} ({_spell(keys, missing[0])})."
         )
-    return lookup.rows[slot]
+    return rows
 
 
 def _pick(
@@ -144,7 +132,7 @@ def _pick(
 
 def joined(log: Table, lookup: Lookup) -> Table:
     """`log` with the second table's columns beside its own."""
-    keys = [_find(level.column, log) for level in lookup.levels]
+    keys = [_find(column, log) for column in lookup.keys]
     templates = {name: match for name in lookup.templates if (match := _TEMPLATE.fullmatch(name))}
     pickers = {name: _find(match[2], log) for name, match in templates.items()}
     picked = [(key(match[1]), key(match[3])) for match in templates.values()]
@@ -152,7 +140,7 @@ def joined(log: Table, lookup: Lookup) -> Table:
         c for c in lookup.columns if not any(key(c).startswith(a) and key(c).endswith(b) for a, b in picked)
     ]
 
-    def fetch(request: Request) -> Columns:
+    def fetch(request: Fetch) -> Columns:
         own = [name for name in request.names if name in log.columns]
         names = list(dict.fromkeys([*own, *keys, *pickers.values()]))
         columns = log.fetch(replace(request, names=names))

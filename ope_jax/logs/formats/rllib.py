@@ -12,7 +12,7 @@ import numpy as np
 from ope_jax.core.errors import InputError
 from ope_jax.logs.formats.files import MAX_LINE_BYTES
 from ope_jax.logs.formats.pickled import unpack
-from ope_jax.logs.formats.table import Columns, Request, Table, array_table, flatten, listing
+from ope_jax.logs.formats.table import Columns, Fetch, Table, array_table, flatten, listing
 
 _LZ4 = "BCJNG"  # how base64 spells the start of an LZ4 frame
 
@@ -85,7 +85,7 @@ def decoded(table: Table) -> Table:
         return table
     agents = [column for column in ("agent_index", "agent_id") if column in table.columns]
 
-    def fetch(request: Request) -> Columns:
+    def fetch(request: Fetch) -> Columns:
         columns = table.fetch(replace(request, names=list(dict.fromkeys([*request.names, *agents]))))
         for column in agents:
             if len({str(agent) for agent in columns[column].tolist()}) > 1:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 from urllib.parse import unquote
 
 from ope_jax.core.errors import InputError, optional
@@ -19,6 +19,16 @@ from ope_jax.logs.formats.table import Table, array_table, flatten
 # Above these, reading a log whole takes more memory than streaming it.
 LARGE_VALUES = 2**26
 LARGE_BYTES = 2**28
+
+
+class Frame(Protocol):
+    """A table of pandas, Polars or Arrow."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+Source: TypeAlias = str | os.PathLike[str] | Frame | Mapping[str, Any] | Iterable["Source"]
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ Columns: TypeAlias = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Request:
+class Fetch:
     names: Sequence[str]
     ids: Collection[str] = ()  # those among them that must not be rounded or respelt
     span: range | None = None  # which rows, of a table that has `rows`
@@ -27,7 +27,7 @@ class Request:
 class Table:
     name: str  # for messages
     columns: Sequence[str]  # nested fields are joined by dots
-    fetch: Callable[[Request], Columns]
+    fetch: Callable[[Fetch], Columns]
     rows: int | None = None  # given if the table can be fetched in pieces
     defaults: Mapping[str, Any] = field(default_factory=dict)  # options that the format itself settles
     notes: tuple[str, ...] = ()
@@ -63,7 +63,7 @@ def flatten(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
 def array_table(name: str, arrays: Mapping[str, Any], load: Callable[[Any], Any] = lambda x: x) -> Table:
     """A table of things that `load` turns into arrays when they are asked for."""
 
-    def fetch(request: Request) -> Columns:
+    def fetch(request: Fetch) -> Columns:
         columns = {column: _as_column(column, load(arrays[column])) for column in request.names}
         if len({len(values) for values in columns.values()}) > 1:
             sizes = listing(f"{column} has {len(values):,}" for column, values in columns.items())

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ope_jax.core.checks import SUM_TOLERANCE, Place, require, require_distributions
+from ope_jax.core.checks import Place, require, require_agreement, require_distributions
 from ope_jax.core.errors import InputError
 from ope_jax.logs.formats import values
 from ope_jax.logs.formats.table import Columns
@@ -78,11 +78,8 @@ def parse(columns: Columns, layout: Layout, place: Place) -> Rows:
     for role in filter(is_log_probability, layout.parts):
         twin = role.replace("logp", "prob", 1)
         if twin in rows:
-            given = rows.pop(twin)
-            agree = np.abs(np.exp(np.minimum(rows[role], 700)) - given) <= SUM_TOLERANCE * np.maximum(
-                given, 1
-            )
-            require(agree, given, layout.title(twin), place, f"it contradicts {layout.title(role)}")
+            expected = np.exp(np.minimum(rows[role], 700))
+            require_agreement(rows.pop(twin), False, expected, layout.title(twin), layout.title(role), place)
     _settle_ends(rows, layout, place)
     return rows
 

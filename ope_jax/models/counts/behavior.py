@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ope_jax.core.checks import require, require_indices, step_place
-from ope_jax.core.errors import InputError
-from ope_jax.core.steps import Steps
+from ope_jax.candidates.batch import Batch
+from ope_jax.core.steps import Steps, take_actions
+from ope_jax.models.calibration import Forecast, calibration_remarks, calibration_sample
+from ope_jax.models.counts.indexing import compact, find, is_countable, states_and_actions
 from ope_jax.models.counts.shrinkage import choose_prior
-from ope_jax.models.counts.sparse import compact, find
+from ope_jax.models.interface import Annotator, CrossFitting, Fitted, Task
 
 FOLDS = 10
 
@@ -30,7 +31,7 @@ class CountedBehavior:
         Counting the step keeps its action's probability above 0, and makes the reciprocal, which is what
         the weights use, all but unbiased: E[(n + 1) / (k + 1)] = (1 - (1 - p)^(n + 1)) / p.
         """
-        observed, action = states_and_actions(steps, self.counts.shape[1])
+        observed, action = states_and_actions(steps)
         state = find(self.states, observed)
         cell = find(self.cells, state * FOLDS + steps.folds(FOLDS, self.seed)[steps.episode])
         counts = np.maximum(self.counts[state] - self.own_counts[cell], 0) + self.prior * _overall(
@@ -39,10 +40,24 @@ class CountedBehavior:
         counts[np.arange(len(action)), action] += steps.step_weights
         return counts / counts.sum(1, keepdims=True)
 
+    def annotate(self, batch: Batch) -> Batch:
+        return batch.with_propensities(
+            np.log(take_actions(self.probs(batch.steps), np.asarray(batch.steps.actions))[:, 0])
+        )
+
+
+class CountedBehaviorLearner(CrossFitting):
+    def fit(self, batch: Batch, task: Task) -> Fitted | None:
+        if (choices := batch.scoring.choices) is None or not is_countable(batch.steps):
+            return None
+        model, some = count_behavior(batch.steps, choices, task.seed), calibration_sample(batch, task.seed)
+        forecast = Forecast(model.probs(some)[:, None], np.asarray(some.actions, int)[:, None])
+        return Annotator(model.annotate, calibration_remarks("counts", some, forecast))
+
 
 def count_behavior(steps: Steps, actions: int, seed: int = 0) -> CountedBehavior:
     """Count the actions taken at each integer observation; a log without observations has one state."""
-    observed, action = states_and_actions(steps, actions)
+    observed, action = states_and_actions(steps)
     states, state = compact(observed)
     cells, cell = compact(state * FOLDS + steps.folds(FOLDS, seed)[steps.episode])
     own = np.bincount(cell * actions + action, steps.step_weights, (len(cells) + 1) * actions)
@@ -58,17 +73,3 @@ def count_behavior(steps: Steps, actions: int, seed: int = 0) -> CountedBehavior
 
 def _overall(counts: np.ndarray) -> np.ndarray:
     return counts.sum(0) / counts.sum()
-
-
-def states_and_actions(steps: Steps, actions: int) -> tuple[np.ndarray, np.ndarray]:
-    """[T] each, as checked 64-bit integers."""
-    shape, place = steps.rewards.shape, step_place(steps)
-    observed = np.zeros(shape, int) if steps.observations is None else steps.observations
-    for name, values in (("observations", observed), ("actions", steps.actions)):
-        if getattr(values, "shape", None) != shape:
-            raise InputError(f"A table of counts needs {name} that are one integer a step.")
-    action = np.asarray(steps.actions)
-    require_indices(action, actions, "actions", place)
-    if observed.dtype.kind == "f":
-        require(observed == np.floor(observed), observed, "observations", place, "expected a whole number")
-    return observed.astype(np.int64), action.astype(np.int64)

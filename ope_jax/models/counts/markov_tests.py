@@ -3,8 +3,8 @@
 import numpy as np
 
 from ope_jax.core.arrays import divide, hash_ids
+from ope_jax.models.counts.indexing import compact
 from ope_jax.models.counts.mdp import ENDED, UNCLEAR, Moves
-from ope_jax.models.counts.sparse import compact
 
 ALARM = 3.7  # in standard normal units; up to 40 tests are made on each log
 FALSE_ALARMS = 2e-3  # a bound, which is loose by a factor of about ten

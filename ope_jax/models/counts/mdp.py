@@ -1,5 +1,6 @@
 """The MDP that a log's counts describe, once for each fold, and one step of planning in it."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,11 +8,11 @@ import numpy as np
 
 from ope_jax.core.arrays import divide
 from ope_jax.core.steps import Steps
+from ope_jax.models.counts.indexing import compact, find
 from ope_jax.models.counts.shrinkage import choose_prior, shrunk
-from ope_jax.models.counts.sparse import Links, compact, find
 
 ENDED, CUT, UNCLEAR = -1, -2, -3  # in place of a next state: none; one that was not logged; either
-SURPRISE = 1e-3
+DENSE_FILL = 24  # a dense product wins once about one cell in this many is filled
 
 
 class Moves(NamedTuple):
@@ -28,15 +29,6 @@ class Moves(NamedTuple):
         return Moves(*(column[index] for column in self))
 
 
-def has_time_limit(steps: Steps) -> bool:
-    """Whether the longest episodes were stopped: flagged so, or too many end together to be chance."""
-    longest = steps.lengths == steps.lengths.max()
-    if steps.terminated is not None and not steps.terminated[longest].all():
-        return True
-    hazard = np.count_nonzero(~longest) / max(len(steps.rewards) - longest.sum(), 1)
-    return bool(hazard ** longest.sum() < SURPRISE)
-
-
 def last_moves(steps: Steps, states: np.ndarray, limit: int | None, continuing: bool) -> np.ndarray:
     """[N] what followed each episode's last step: a state, ENDED, CUT or UNCLEAR."""
     at_limit = steps.lengths >= (limit or np.inf)
@@ -50,6 +42,29 @@ def last_moves(steps: Steps, states: np.ndarray, limit: int | None, continuing: 
     final = steps.final_observations
     after = CUT if final is None else find(states, final)
     return np.where(unclear, UNCLEAR, np.where(ended, ENDED, after))
+
+
+class FoldMatrices:
+    """F sparse matrices with `values` [F, E] at distinct (`rows`, `columns`); `@` takes [F, columns, K]."""
+
+    def __init__(
+        self, rows: np.ndarray, columns: np.ndarray, values: np.ndarray, shape: tuple[int, int]
+    ) -> None:
+        self.dense = math.prod(shape) <= DENSE_FILL * len(rows)
+        if self.dense:
+            self.matrix = np.zeros((len(values), *shape))
+            self.matrix[:, rows, columns] = values
+            return
+        from scipy.sparse import csr_array  # which is slow to load
+
+        fold = np.arange(len(values))[:, None]
+        places = (fold * shape[0] + rows).ravel(), (fold * shape[1] + columns).ravel()
+        self.matrix = csr_array((values.ravel(), places), np.multiply(len(values), shape))
+
+    def __matmul__(self, x: np.ndarray) -> np.ndarray:
+        return (self.matrix @ (x if self.dense else x.reshape(-1, x.shape[-1]))).reshape(
+            len(x), -1, x.shape[-1]
+        )
 
 
 @dataclass(frozen=True)
@@ -90,7 +105,7 @@ class CountedMDP:
         self.seen, self.visited = count > 0, visits[..., None] > 0
         self.visits = divide(visits, visits.sum(1, keepdims=True))[:, None]
         self.behavior = divide(count, visits[:, self.state])[..., None]
-        self.by_state = Links(self.state, np.arange(size), np.ones((folds, size)), (states, size))
+        self.by_state = FoldMatrices(self.state, np.arange(size), np.ones((folds, size)), (states, size))
 
         # A cut step tells that the episode went on, though not where to.
         ends = divide(total(pair, size, moves.after == ENDED), total(pair, size, moves.after != UNCLEAR))
@@ -109,8 +124,8 @@ class CountedMDP:
         chance[:, target == states - 1] += (onward == 0) & self.seen & (ends < 1)
         used = chance.any(0)
         source, target, chance = source[used], target[used], chance[:, used]
-        self.ahead = Links(source, target, chance, (size, states))
-        self.behind = Links(target, source, chance, (states, size))
+        self.ahead = FoldMatrices(source, target, chance, (size, states))
+        self.behind = FoldMatrices(target, source, chance, (states, size))
 
     def choices(self, probs: np.ndarray) -> TablePolicies:
         """`probs` is [S, A, K]."""

@@ -6,23 +6,19 @@ from typing import Literal
 
 import numpy as np
 
-from ope_jax.candidates.score import check_candidate_shapes, chosen_probs
-from ope_jax.candidates.scores import Tabular
-from ope_jax.core.arrays import divide, log
-from ope_jax.core.checks import check_gamma, require_indices, step_place
-from ope_jax.core.errors import InputError
+from ope_jax.core import budgets
+from ope_jax.core.arrays import divide
 from ope_jax.core.findings import Finding, Verdict
 from ope_jax.core.steps import Steps
-from ope_jax.models.counts.behavior import CountedBehavior, count_behavior, states_and_actions
+from ope_jax.models.counts.indexing import compact, find, states_and_actions
 from ope_jax.models.counts.markov_tests import depends_on_past, depends_on_step
-from ope_jax.models.counts.mdp import CUT, ENDED, CountedMDP, Moves, has_time_limit, last_moves
+from ope_jax.models.counts.mdp import CUT, ENDED, CountedMDP, Moves, last_moves
 from ope_jax.models.counts.planning import Planner, QAndV
-from ope_jax.models.counts.sparse import compact, find
+from ope_jax.models.interface import Task
+from ope_jax.models.products import running_sums
 
 FOLDS = 5
 MIN_UNITS = 10
-BLOCK_CELLS = 2**19  # of one working array; candidates go in blocks of this size
-KEPT_CELLS = 2**25  # of solutions kept between calls of `predict`; the rest are solved again
 MOST_UNSEEN = 0.05  # times an episode that a candidate may take an action which the table never saw there
 
 TOO_SMALL = Finding(
@@ -64,24 +60,23 @@ class TabularModel:
     states: np.ndarray  # the distinct states logged
     planner: Planner
     limit: int | None  # the length at which episodes were stopped
-    continuing: bool
-    marginal: bool
+    task: Task
     markov: bool
-    behavior: CountedBehavior | None
-    seed: int
     blocks: list[Solution] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
 
     @property
     def stationary(self) -> bool:
-        return len(self.planner.tables) == 1 and (self.continuing or self.limit is None)
+        return len(self.planner.tables) == 1 and (self.task.continuing or self.limit is None)
+
+    def _locate(self, steps: Steps) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
+        """[T] each step's place among the states, and its fold; and the positions at each step."""
+        fold = steps.folds(self.planner.tables[0].folds, self.task.seed)[steps.episode]
+        return find(self.states, steps.observations), fold, _by_step(steps.step, self.planner.horizon)
 
     def predict(self, steps: Steps) -> dict[str, np.ndarray]:
-        """Fields of `Scores` for whole episodes: q, v and log_marginal [K, T]; v_end [K, N] if continuing."""
-        observed, action = _checked(steps, self.probs)
-        state = find(self.states, observed)
-        fold = steps.folds(self.planner.tables[0].folds, self.seed)[steps.episode]
-        by_step = _by_step(steps.step, self.planner.horizon)
+        """Fields of `Scores` for whole episodes: q and v [K, T]; v_end [K, N] if continuing."""
+        (state, fold, by_step), action = self._locate(steps), np.asarray(steps.actions, np.int64)
         everything = [np.arange(len(state))]
         row = np.empty_like(state)
         for table, at in zip(
@@ -96,13 +91,10 @@ class TabularModel:
             ):
                 q[block.which, at] = q_now[fold[at], row[at]].T
                 v[block.which, at] = v_now[fold[at], state[at]].T
-        fields = {"q": q, "v": v}
-        if self.continuing:
-            last = steps.starts + steps.lengths - 1
-            fields["v_end"] = self._v_end(steps, fold[last], row[last])
-        if self.marginal:
-            fields["log_marginal"] = self._log_marginal(steps, state, fold, by_step)
-        return fields
+        after = (
+            {"v_end": self._v_end(steps, fold[steps.lasts], row[steps.lasts])} if self.task.continuing else {}
+        )
+        return {"q": q, "v": v, **after}
 
     def _v_end(self, steps: Steps, fold: np.ndarray, row: np.ndarray) -> np.ndarray:
         after = last_moves(steps, self.states, self.limit, continuing=True)
@@ -115,21 +107,11 @@ class TabularModel:
             parts.append(np.where(after == CUT, expected.T, v[fold, np.maximum(after, 0)].T))
         return np.where(after == ENDED, 0, np.concatenate(parts))
 
-    def _log_marginal(
-        self, steps: Steps, state: np.ndarray, fold: np.ndarray, by_step: list[np.ndarray]
-    ) -> np.ndarray:
-        """The state's ratio times the action's."""
-        behavior_logp = steps.behavior_logp
-        if behavior_logp is None:
-            assert self.behavior is not None
-            taken = np.asarray(steps.actions, int)
-            behavior_logp = np.log(self.behavior.probs(steps)[np.arange(len(state)), taken])
-        ratio = log(chosen_probs(steps, Tabular(self.probs)))
-        ratio -= np.where(behavior_logp > -np.inf, behavior_logp, 0)  # the estimators judge such steps
+    def log_marginal(self, steps: Steps, ratio: np.ndarray) -> np.ndarray:
+        """[K, T] the log of the actions' `ratio`, with that of the states added in place."""
         if not self.markov:
-            for at in _by_step(steps.step, int(steps.lengths.max()))[1:]:
-                ratio[:, at] += ratio[:, at - 1]
-            return ratio
+            return running_sums(steps, ratio)
+        state, fold, by_step = self._locate(steps)
         for block in self.blocks:
             ratios = block.ratios or (now for now, _ in self.planner.forward(block.probs))
             for at, now in zip(by_step, ratios, strict=True):
@@ -137,32 +119,22 @@ class TabularModel:
         return ratio
 
 
-def fit_tabular(
-    steps: Steps,
-    probs: np.ndarray,
-    gamma: float,
-    *,
-    continuing: bool = False,
-    marginal: bool = True,
-    seed: int = 0,
-) -> TabularModel:
+def fit_tabular(steps: Steps, probs: np.ndarray, task: Task) -> TabularModel:
     """Solve the MDP counted from `steps` for the candidates `probs` [K, S, A].
 
     Counts are pooled over steps unless the log shows that the step matters. An action never seen in a state
     is worth the mean of those seen there, and a state never seen the mean of all states.
     """
-    check_gamma(gamma)
-    if continuing and gamma == 1:
-        raise InputError("gamma is 1: the continuing value needs a discount below 1.")
-    probs = np.asarray(probs, np.float64)
-    observed, action = _checked(steps, probs)
+    task.require_discount()
+    probs, continuing, seed = np.asarray(probs, np.float64), task.continuing, task.seed
+    observed, action = states_and_actions(steps)
     states, state = compact(observed)
     horizon = int(steps.lengths.max())
-    limit = horizon if has_time_limit(steps) else None
+    limit = horizon if steps.endings.shows_time_limit() else None
     enough = len(np.unique(steps.units)) >= MIN_UNITS and np.ptp(steps.folds(FOLDS, seed)) > 0
     folds = FOLDS if enough else 1
     after = np.roll(state, -1)
-    after[steps.starts + steps.lengths - 1] = last_moves(steps, states, limit, continuing)
+    after[steps.lasts] = last_moves(steps, states, limit, continuing)
     fold = steps.folds(folds, seed)[steps.episode]
     moves = Moves(state, action, steps.rewards.astype(float), after, steps.step_weights, fold)
 
@@ -173,10 +145,9 @@ def fit_tabular(
     sizes = (len(states) + 1, probs.shape[-1], folds)
     start = CountedMDP(moves.take(steps.starts), *sizes).visits.mT
     planner = Planner(
-        [CountedMDP(layer, *sizes) for layer in layers], start, horizon, float(gamma), 1 / len(state)
+        [CountedMDP(layer, *sizes) for layer in layers], start, horizon, float(task.gamma), 1 / len(state)
     )
-    behavior = count_behavior(steps, probs.shape[-1], seed) if steps.behavior_logp is None else None
-    model = TabularModel(probs, states, planner, limit, continuing, marginal, markov, behavior, seed)
+    model = TabularModel(probs, states, planner, limit, task, markov)
     noticed = ((TOO_SMALL, not enough), (HIDDEN_STATE, not markov), (DRIFTING, stepwise and continuing))
     model.findings += [finding for finding, applies in noticed if applies]
     _solve(model)
@@ -196,7 +167,7 @@ def _solve(model: TabularModel) -> None:
     planner, count = model.planner, len(model.probs)
     state_cells = planner.start.size
     cells = max(table.seen.size for table in planner.tables) + 2 * state_cells
-    width, room = max(BLOCK_CELLS // cells, 1), KEPT_CELLS
+    width, room = max(budgets.TABLE_BLOCK_CELLS // cells, 1), budgets.KEPT_TABLE_CELLS
     for first in range(0, count, width):
         which = slice(first, first + width)
         probs = model.probs[which].take(np.append(model.states, 0), 1)
@@ -209,7 +180,7 @@ def _solve(model: TabularModel) -> None:
             model.findings += [_endless(first + int(k), planner.horizon) for k in np.flatnonzero(~exists)]
         elif span * cells <= room:
             block.values, room = list(planner.backward(block.probs)), room - span * cells
-        if model.marginal and model.markov and span * state_cells <= room:
+        if model.task.marginal and model.markov and span * state_cells <= room:
             block.ratios, room = [], room - span * state_cells
         unseen = np.zeros(len(probs))
         for step, (ratio, chance) in enumerate(planner.forward(block.probs)):
@@ -232,12 +203,6 @@ def _endless(candidate: int, horizon: int) -> Finding:
         f"covers about {horizon:,} steps, as the longest logged episode does. Use a smaller gamma."
     )
     return Finding(reason, Verdict.UNRELIABLE, "model", candidate)
-
-
-def _checked(steps: Steps, probs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    check_candidate_shapes(steps, Tabular(probs))
-    require_indices(steps.observations, probs.shape[1], "observations", step_place(steps))
-    return states_and_actions(steps, probs.shape[-1])
 
 
 def _by_step(step: np.ndarray, horizon: int) -> list[np.ndarray]:

@@ -7,25 +7,40 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ope_jax.candidates.batch import Batch
 from ope_jax.candidates.distributions import Categorical
-from ope_jax.candidates.outputs import block_size
 from ope_jax.core.arrays import Array, PyTree
+from ope_jax.core.blockwise import block_size, blockwise, take_rows
+from ope_jax.core.errors import InputError
+from ope_jax.core.findings import Finding, Verdict
 from ope_jax.core.steps import Steps
-from ope_jax.models.calibration import BINS, Forecast
-from ope_jax.models.cross_fitting import fold_rows, require_folds, thinned
+from ope_jax.models.calibration import BINS, Forecast, calibration_remarks, calibration_sample
+from ope_jax.models.cross_fitting import fitting_rows, fold_steps, require_folds
 from ope_jax.models.features import StateCoder, input_width, time_features
-from ope_jax.models.logged import take_rows
+from ope_jax.models.interface import Annotator, Fitted, Remarks, Task
 from ope_jax.models.networks.ridge import fit_linear, linear_outputs
-from ope_jax.models.networks.targets import relative_weights
 from ope_jax.models.networks.trainer import Arrays, History, Objective, least_rounds, levelled, train
 from ope_jax.models.networks.trunk import Network, as_network, forward, initial_params
-from ope_jax.models.training import ModelOptions, Training
+from ope_jax.models.returns import relative_weights
+from ope_jax.models.training import Training
 
 CENTRES = np.array([-0.9, -0.3, 0.3, 0.9], np.float32)  # where the parts of a mixture start
 LEAST_STD = 1e-3  # of the spread of the logged actions
 TOLERANCE = 1e-3  # nats a step
 PRIOR = 2.0
 LINEAR_BLOCKS, INTERCEPT_PENALTY = 32, 0.1
+RIGID = 0.02  # a spread of actions, given the state, this far below their overall spread
+
+UNSETTLED = Finding(
+    "The model of the logging policy has not converged. Raise max_updates in behavior=ope.Training(...).",
+    Verdict.UNRELIABLE,
+    "weights",
+)
+DETERMINISTIC = Finding(
+    "The logged actions follow from the observations with almost no noise, so they have no density to weight "
+    "by and say little of other actions. Log with some exploration.",
+    Verdict.UNRELIABLE,
+)
 
 
 def _choice(outputs: Array, example: Arrays) -> Categorical:
@@ -112,57 +127,78 @@ class NetworkBehavior:
     params: list[PyTree]
     cloning: Cloning
     seed: int
-    settled: bool
 
-    def logp(self, steps: Steps) -> np.ndarray:
-        return self._predict(steps, False)[0]
+    def annotate(self, batch: Batch) -> Batch:
+        return batch.with_propensities(self.predict(batch.steps, whole=False)[0])
 
-    def forecast(self, steps: Steps) -> Forecast:
-        told, choices = self._predict(steps, True)[1], self.cloning.choices
-        if choices is not None:
+    def predict(self, steps: Steps, whole: bool) -> tuple[np.ndarray, Forecast | None]:
+        """[T] the logged actions' log-likelihoods and, if asked, the `whole` forecasts."""
+        cloning = self.cloning
+
+        def in_block(fold: int, at: np.ndarray) -> PyTree:
+            found = _forecast(self.network, self.params[fold], cloning(steps, at))
+            return [np.asarray(x)[None] for x in found[: 1 + whole]]
+
+        size = block_size(steps.observations, cloning.outputs)
+        logp, *told = (
+            x[0] for x in blockwise(in_block, fold_steps(steps, self.seed), size, len(steps.rewards))
+        )
+        if not np.isfinite(logp).all():
+            raise InputError(
+                "Training of the logging policy's model diverged. "
+                "Pass behavior=ope.Training(optimizer=...) with a lower learning rate."
+            )
+        return logp - (0 if cloning.choices else np.log(cloning.std).sum()), self._forecast(
+            steps, *told
+        ) if whole else None
+
+    def _forecast(self, steps: Steps, told: np.ndarray) -> Forecast:
+        if self.cloning.choices is not None:
             return Forecast(told, np.asarray(steps.actions).reshape(told.shape[:2]).astype(int))
         # Under a right model, the action falls in each tenth of its distribution one time in ten.
         return Forecast(np.full((*told.shape, BINS), 1 / BINS), np.minimum(told * BINS, BINS - 1).astype(int))
 
-    def _predict(self, steps: Steps, keep: bool) -> tuple[np.ndarray, np.ndarray]:
-        cloning = self.cloning
-        logp = np.empty(len(steps.rewards))
-        width = (cloning.choices,) if cloning.choices else ()
-        told = np.empty((len(logp) if keep else 0, len(cloning.mean), *width))
-        size = block_size(steps.observations, cloning.outputs)
-        for params, rows in zip(self.params, fold_rows(steps, self.seed), strict=True):
-            for start in range(0, len(rows), size):
-                at = rows[start : start + size]
-                found = jax.device_get(_forecast(self.network, params, cloning(steps, np.resize(at, size))))
-                logp[at] = found[0][: len(at)]
-                if keep:
-                    told[at] = found[1][: len(at)]
-        return logp - (0 if cloning.choices else np.log(cloning.std).sum()), told
 
-
-def fit_network_behavior(steps: Steps, choices: int | None, options: ModelOptions) -> NetworkBehavior:
+def fit_network_behavior(batch: Batch, task: Task, settings: Training) -> Fitted:
     """A classifier for each part of a discrete action, or a mixture of Gaussians for a continuous one."""
-    require_folds(steps, options.seed, "a model of the logging policy")
-    settings = options.behavior if isinstance(options.behavior, Training) else Training()
-    times = time_features(int(steps.lengths.max()), options.gamma)
+    model, settled = _fit(batch.steps, batch.scoring.choices, task, settings)
+    some, std = calibration_sample(batch, task.seed), model.cloning.std
+    logp, forecast = model.predict(some, whole=True)
+    assert forecast is not None
+    entropy = (-logp.mean() - np.log(std).sum()) / len(std)
+    rigid = batch.scoring.choices is None and entropy < np.log(RIGID * np.sqrt(2 * np.pi * np.e))
+    # Even times that of Q, a network's error shrinks no faster than a standard error does.
+    remarks = Remarks(
+        (UNSETTLED,) * (not settled) + (DETERMINISTIC,) * bool(rigid), weight_error=float(bool(model.network))
+    )
+    name = "a network" if model.network else "a ridge model"
+    return Annotator(model.annotate, remarks.merge(calibration_remarks(name, some, forecast)))
+
+
+def _fit(steps: Steps, choices: int | None, task: Task, settings: Training) -> tuple[NetworkBehavior, bool]:
+    """And whether it converged."""
+    require_folds(steps, task.seed, "a model of the logging policy")
+    times = time_features(int(steps.lengths.max()), task.gamma)
     size = np.asarray(steps.actions)[0].size
-    steps, _ = thinned(steps, None, input_width(steps.observations) + size * (choices or 1), options.seed)
+    steps = steps.take(
+        fitting_rows(steps, input_width(steps.observations) + size * (choices or 1), task.seed)
+    )
     actions = np.asarray(steps.actions, float).reshape(-1, size)
     spread = np.where(np.ptp(actions, 0) > 0, actions.std(0), 1)
     cloning = Cloning(StateCoder.fit(steps.observations, times), choices, actions.mean(0), spread)
     data = cloning(steps, np.arange(len(actions))) | {"weight": relative_weights(steps).astype(np.float32)}
     network = as_network(settings.network)
-    params = initial_params(network, cloning.coder.width, 1, cloning.outputs, options.seed)
-    label = "Fitting the logging policy" if options.progress else None
+    params = initial_params(network, cloning.coder.width, 1, cloning.outputs, task.seed)
+    label = "Fitting the logging policy" if task.progress else None
     rule = partial(_settled, least_rounds(steps))
-    params, history = train(CLONING, data, steps, params, rule, settings, options.seed, label)
-    folds = fold_rows(steps, options.seed)
+    params, history = train(CLONING, data, steps, params, rule, settings, task.seed, label)
+    folds = fold_steps(steps, task.seed)
     linear = fit_linear(
         CLONING, data, folds, network, params, blocks=LINEAR_BLOCKS, intercept_penalty=INTERCEPT_PENALTY
     )
     if linear.better.all():
-        return NetworkBehavior(None, linear.weights, cloning, options.seed, True)
-    return NetworkBehavior(network, params, cloning, options.seed, bool(history.settled.all()))
+        return NetworkBehavior(None, linear.weights, cloning, task.seed), True
+    return NetworkBehavior(network, params, cloning, task.seed), bool(history.settled.all())
 
 
 def _settled(least: int, history: History) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Fitted Q evaluation of K candidates at once, with a network."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -7,22 +8,25 @@ from typing import Any
 import jax
 import numpy as np
 
-from ope_jax.candidates.scores import Scores
+from ope_jax.candidates.action_basis import ActionBasis
+from ope_jax.candidates.batch import Batch
+from ope_jax.candidates.interface import Choices
+from ope_jax.candidates.scores import broken_finding, is_broken
 from ope_jax.core.arrays import Array, PyTree, namespace
+from ope_jax.core.blockwise import blockwise, take_rows
 from ope_jax.core.errors import InputError
 from ope_jax.core.findings import Finding
-from ope_jax.core.steps import Steps
-from ope_jax.models.choices import Choices, Chooser, Gathered
-from ope_jax.models.cross_fitting import fold_rows, require_folds, thinned
-from ope_jax.models.features import ActionBasis, StateCoder, input_width, time_features
-from ope_jax.models.logged import action_ratios, broken, broken_finding, take_rows
+from ope_jax.models.cross_fitting import fitting_rows, fold_steps, require_folds
+from ope_jax.models.features import StateCoder, input_width, time_features
+from ope_jax.models.interface import Remarks, Task
 from ope_jax.models.networks import convergence
 from ope_jax.models.networks.retrace import RETRACE, q_of, reach
 from ope_jax.models.networks.ridge import Linear, fit_linear, linear_outputs
 from ope_jax.models.networks.targets import Timeline, ValueNormaliser, require_continuable, with_final_steps
 from ope_jax.models.networks.trainer import WINDOW, History, least_rounds, train
 from ope_jax.models.networks.trunk import Network, as_network, forward, initial_params
-from ope_jax.models.training import ModelOptions, Training
+from ope_jax.models.products import action_ratios
+from ope_jax.models.training import Training
 
 LINEAR_BLOCKS = 4
 MOST_OVERLAP = 0.5
@@ -36,49 +40,46 @@ class NetworkQ:
     coder: StateCoder
     basis: ActionBasis
     normaliser: ValueNormaliser
-    options: ModelOptions
+    task: Task
     episodes: int  # how many it was fitted on
     failed: np.ndarray  # [K]
-    findings: list[Finding]
-    convergence: dict[str, list[Any]]
+    remarks: Remarks
 
-    def scores(self, steps: Steps, candidates: Any, chooser: Chooser) -> Scores:
-        """Flat scores with q and v, and v_end if continuing."""
-        if chooser.choices != self.basis.choices:
+    def annotate(self, batch: Batch) -> Batch:
+        if batch.scoring.choices != self.basis.choices:
             raise InputError("Q was fitted for another action space than that of these candidates.")
-        if not self.options.continuing:
-            return self._scores(steps, candidates, chooser, None)
-        require_continuable(steps, candidates, self.options.gamma)
-        return self._scores(steps, candidates, chooser, self._end_values(steps, candidates, chooser))
+        v_end = self._end_values(batch) if self.task.continuing else None
+        choices, q, v = self._held_out(batch, fold_steps(batch.steps, self.task.seed))
+        return replace(batch, annotated=replace(batch.scores_of(choices), q=q, v=v, v_end=v_end))
 
-    def _scores(self, steps: Steps, candidates: Any, chooser: Chooser, v_end: Array | None) -> Scores:
-        gathered = Gathered(steps, len(chooser.kinds))
-        q, v = np.empty((2, *gathered.logp.shape), gathered.logp.dtype)
-        for fold, rows in enumerate(fold_rows(steps, self.options.seed)):
-            for at, choices in chooser.blocks(steps, candidates, rows, self.basis):
-                gathered.add(at, choices)
-                q[:, at], v[:, at] = self._values(fold, steps, at, choices)
-        return replace(gathered.scores(), q=q, v=v, v_end=v_end)
+    def _end_values(self, batch: Batch) -> np.ndarray:
+        require_continuable(batch, self.task)
+        longer, real = with_final_steps(batch.steps)
+        final = [rows[~real[rows]] for rows in fold_steps(longer, self.task.seed)]
+        return self._held_out(Batch(longer, batch.candidates, batch.scoring), final)[2][:, longer.lasts]
 
-    def _end_values(self, steps: Steps, candidates: Any, chooser: Chooser) -> np.ndarray:
-        longer, real = with_final_steps(steps)
-        v_end = np.zeros((len(chooser.kinds), len(steps.lengths)))
-        for fold, rows in enumerate(fold_rows(longer, self.options.seed)):
-            for at, choices in chooser.blocks(longer, candidates, rows[~real[rows]], self.basis):
-                v_end[:, longer.episode[at]] = self._values(fold, longer, at, choices)[1]
-        return v_end
+    def _held_out(self, batch: Batch, folds: list[np.ndarray]) -> tuple[Choices, np.ndarray, np.ndarray]:
+        """The choices, Q and V [K, T] at the folds' positions, from one run of the candidates."""
+        steps, better = batch.steps, self.linear.better
 
-    def _values(self, fold: int, steps: Steps, at: np.ndarray, choices: Choices) -> np.ndarray:
-        """[2, K, B] Q and V at the positions `at`."""
-        padded = np.resize(at, choices.logp.shape[1])
-        inputs = self.coder(take_rows(steps.observations, padded), steps.step[padded])
-        taken = self.basis.of_actions(np.asarray(steps.actions)[padded])
-        both = np.asarray(_q_and_v(self.network, self.params[fold], inputs, taken, choices.expected), float)
-        if (better := self.linear.better).any():
-            outputs = linear_outputs(self.linear.weights[fold][:, better], inputs)
-            both[:, better] = _read_heads(outputs, taken, np.asarray(choices.expected)[better])
-        both[:, self.failed] = np.nan
-        return self.normaliser.at(steps.step[at]) + self.normaliser.scale * both[..., : len(at)]
+        def in_block(fold: int, at: np.ndarray) -> PyTree:
+            choices, inputs = (
+                batch.choose(at, self.basis),
+                self.coder(take_rows(steps.observations, at), steps.step[at]),
+            )
+            taken = self.basis.of_actions(np.asarray(steps.actions)[at])
+            both = np.asarray(
+                _q_and_v(self.network, self.params[fold], inputs, taken, choices.expected), float
+            )
+            if better.any():
+                outputs = linear_outputs(self.linear.weights[fold][:, better], inputs)
+                both[:, better] = _read_heads(outputs, taken, np.asarray(choices.expected)[better])
+            both[:, self.failed] = np.nan
+            return choices._replace(expected=None), *(
+                self.normaliser.at(steps.step[at]) + self.normaliser.scale * both
+            )
+
+        return blockwise(in_block, folds, batch.block_size(self.basis), len(steps.rewards), batch.score_type)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -90,81 +91,75 @@ def _read_heads(outputs: Array, taken: Array, expected: Array) -> Array:
     return namespace(outputs).stack([q_of(outputs, taken).T, (outputs.swapaxes(0, 1) * expected).sum(-1)])
 
 
-def fit_network_q(
-    steps: Steps, candidates: Any, chooser: Chooser, options: ModelOptions, start: NetworkQ | None = None
-) -> NetworkQ:
+def fit_network_q(batch: Batch, task: Task, settings: Training, start: NetworkQ | None = None) -> NetworkQ:
     """Fit from nothing, or carry on from `start`."""
-    require_folds(steps, options.seed, "Q")
-    if options.continuing:
-        require_continuable(steps, candidates, options.gamma)
-    settings = options.q if isinstance(options.q, Training) else Training()
-    basis = start.basis if start else ActionBasis.fit(np.asarray(steps.actions), chooser.choices)
-    horizon, count = 1 if options.continuing else int(steps.lengths.max()), len(chooser.kinds)
-    cells = input_width(steps.observations) + (count + 1) * (basis.size + 2)
-    steps, candidates = thinned(steps, candidates, cells, options.seed)
-    line = Timeline.of(steps, options.gamma, options.continuing, horizon)
-    times = time_features(horizon, options.gamma)
+    steps, count = batch.steps, batch.count
+    require_folds(steps, task.seed, "Q")
+    if task.continuing:
+        require_continuable(batch, task)
+    basis = start.basis if start else ActionBasis.fit(np.asarray(steps.actions), batch.scoring.choices)
+    horizon = 1 if task.continuing else int(steps.lengths.max())
+    batch = batch.take(
+        fitting_rows(steps, input_width(steps.observations) + (count + 1) * (basis.size + 2), task.seed)
+    )
+    steps = batch.steps
+    line = Timeline.of(steps, task.gamma, task.continuing, horizon)
+    times = time_features(horizon, task.gamma)
     coder = (
         replace(start.coder, time_features=times) if start else StateCoder.fit(line.steps.observations, times)
     )
     normaliser = ValueNormaliser.fit(line)
-    data, bad = _training_data(line, candidates, chooser, coder, basis, normaliser)
+    data, bad = _training_data(line, replace(batch, steps=line.steps), coder, basis, normaliser)
     usable = np.asarray(~bad.any(0))
 
     network = start.network if start else as_network(settings.network)
-    params = start.params if start else initial_params(network, coder.width, count, basis.size, options.seed)
+    params = start.params if start else initial_params(network, coder.width, count, basis.size, task.seed)
     crossing = line.span / reach(data["ratio"], line.discounts.mean())
     least = np.maximum(convergence.SWEEPS * crossing, least_rounds(steps))
     rule = partial(convergence.settled, convergence.WARM_ROUNDS if start else least)
-    label = "Fitting Q" if options.progress else None
+    label = "Fitting Q" if task.progress else None
     settings = replace(settings, network=network)
-    params, history = train(RETRACE, data, line.steps, params, rule, settings, options.seed, label, usable)
+    params, history = train(RETRACE, data, line.steps, params, rule, settings, task.seed, label, usable)
 
     failed, updates = usable & convergence.diverged(history), WINDOW * len(history.fitted["loss"])
     linear = fit_linear(
-        RETRACE, data, fold_rows(line.steps, options.seed), network, params, blocks=LINEAR_BLOCKS
+        RETRACE, data, fold_steps(line.steps, task.seed), network, params, blocks=LINEAR_BLOCKS
     )
     slow = usable & ~failed & convergence.unfinished(history, crossing)
-    findings = [broken_finding(line.steps, k, bad[:, k].argmax()) for k in _which(~usable)]
-    findings += [convergence.divergence_finding(k, options.continuing) for k in _which(failed)]
+    findings = [broken_finding(line.steps, k, bad[:, k]) for k in _which(~usable)]
+    findings += [convergence.divergence_finding(k, task.continuing) for k in _which(failed)]
     findings += [
-        convergence.unfinished_finding(k, updates, settings.max_updates, options.continuing)
+        convergence.unfinished_finding(k, updates, settings.max_updates, task.continuing)
         for k in _which(slow)
     ]
-    curves = _curves(history, normaliser, usable)
-    episodes = len(steps.lengths)
-    return NetworkQ(
-        network,
-        params,
-        linear,
-        coder,
-        basis,
-        normaliser,
-        options,
-        episodes,
-        failed | ~usable,
-        findings,
-        curves,
-    )
+    failed, episodes = failed | ~usable, len(steps.lengths)
+    details = {"convergence": _curves(history, normaliser, usable)}
+    notes = _notes(episodes, linear.better, findings)
+    remarks = Remarks(tuple(findings), tuple(notes), details, dict.fromkeys(_which(failed), "wpdis"))
+    return NetworkQ(network, params, linear, coder, basis, normaliser, task, episodes, failed, remarks)
+
+
+def _notes(episodes: int, ridge: np.ndarray, findings: list[Finding]) -> Iterator[str]:
+    instead = f" For {ridge.sum()} of {len(ridge)} candidates a ridge model did better, and is used instead."
+    yield f"Q was fitted by a network, cross-fitted on {episodes:,} episodes." + instead * bool(ridge.any())
+    # A finding that leaves the headline's verdict alone would otherwise go unprinted.
+    for reason in dict.fromkeys(finding.reason for finding in findings if finding.about != "all"):
+        which = [str(finding.candidate) for finding in findings if finding.reason == reason]
+        yield f"For candidate{'s' * (len(which) > 1)} {', '.join(which)}: {reason}"
 
 
 def _training_data(
-    line: Timeline,
-    candidates: Any,
-    chooser: Chooser,
-    coder: StateCoder,
-    basis: ActionBasis,
-    normaliser: ValueNormaliser,
+    line: Timeline, batch: Batch, coder: StateCoder, basis: ActionBasis, normaliser: ValueNormaliser
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """What `RETRACE` reads, and [T, K] where candidates gave no number. Those are blanked out whole."""
     steps = line.steps
-    logp, expected = chooser.everywhere(steps, candidates, basis)
-    bad = broken(logp) | ~np.isfinite(expected.sum(-1))
+    logp, expected = (np.ascontiguousarray(np.asarray(x).swapaxes(0, 1)) for x in batch.choices(basis)[::2])
+    bad = is_broken(logp) | ~np.isfinite(expected.sum(-1))
     logp[:, bad.any(0)], expected[:, bad.any(0)] = -np.inf, 0
-    ratios = action_ratios(logp, steps, chooser.choices is not None) * line.real[:, None]
+    ratios = action_ratios(logp, steps, batch.scoring.choices is not None) * line.real[:, None]
     # A smoothed candidate's V is that of its exact action. Where its kernel is about the logging policy, targets
     # would follow all the logged actions in full, and diverge; so the farther ones count for less.
-    near = [k for k in chooser.smoothed if np.minimum(ratios[:, k], 1).mean() > MOST_OVERLAP]
+    near = [k for k in batch.scoring.smoothed if np.minimum(ratios[:, k], 1).mean() > MOST_OVERLAP]
     ratios[:, near] *= np.exp(logp[:, near] - logp[:, near].max(0))
     limits = (line.value_range() - normaliser.at(steps.step)[:, None]) / normaliser.scale
     facts = np.column_stack([normaliser.rewards(line), line.discounts, line.weights, limits])

@@ -6,29 +6,37 @@ Poisson loss makes it that mean.
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ope_jax.candidates.outputs import block_size
+from ope_jax.candidates.batch import Batch
+from ope_jax.candidates.scores import is_broken
 from ope_jax.core.arrays import Array, PyTree, divide
-from ope_jax.core.steps import Steps
-from ope_jax.models.choices import Chooser
-from ope_jax.models.cross_fitting import fold_rows, thinned
+from ope_jax.core.blockwise import block_size, blockwise, take_rows
+from ope_jax.core.findings import MODEL, Finding, Verdict
+from ope_jax.models.cross_fitting import fitting_rows, fold_steps
 from ope_jax.models.features import StateCoder, input_width, time_features
-from ope_jax.models.logged import action_ratios, broken, log_ratios, take_rows
-from ope_jax.models.networks.targets import last_steps, relative_weights
+from ope_jax.models.interface import Remarks, Task
 from ope_jax.models.networks.trainer import Arrays, History, Objective, train
 from ope_jax.models.networks.trunk import Network, as_network, initial_params, predict
-from ope_jax.models.training import ModelOptions, Training
+from ope_jax.models.products import action_ratios, log_ratios
+from ope_jax.models.returns import relative_weights
+from ope_jax.models.training import Training
 
 TRACE_DECAY = 0.7
 MOST_LOG = 5.0  # a state this much likelier than in the log is too rare there to be learnt
 MOST_TARGET = 1e3
 ROUNDS = 24
-CHECK_CELLS = 32  # as if each ratio were this many numbers, which keeps that check quick
+
+LEARNT_RATIOS = Finding(
+    "Its importance weights collapse, so it rests on learned state ratios, whose own error the interval leaves "
+    "out. Take it as a guess; for an interval that holds, log with a policy nearer to it.",
+    Verdict.UNRELIABLE,
+    "marginal",
+    rests_on=MODEL,
+)
 
 
 def _examples(outputs: Array, window: Arrays) -> tuple[Arrays, Arrays]:
@@ -39,7 +47,7 @@ def _examples(outputs: Array, window: Arrays) -> tuple[Arrays, Arrays]:
     mass = fitted * window["facts"][..., 1:]
     ratios = window["ratio"] * divide(mass.sum((0, 1)), (mass * window["ratio"]).sum((0, 1)))
 
-    def onward(target: Array, now: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+    def onward(target: jax.Array, now: tuple[Array, Array, Array]) -> tuple[jax.Array, Array]:
         ratio, fitted, opens = now
         later = ratio * fitted + TRACE_DECAY * jnp.minimum(ratio, 1) * (target - fitted)
         later = jnp.where(opens, 1, jnp.minimum(later, MOST_TARGET))
@@ -66,64 +74,47 @@ class StateRatios:
     params: list[PyTree]
     coder: StateCoder
     seed: int
+    remarks = Remarks((LEARNT_RATIOS,))
 
-    def __call__(self, steps: Steps) -> np.ndarray:
-        """[K, T] log w, cross-fitted."""
-        count = self.params[0]["own"].shape[1]
-        found, size = np.zeros((count, len(steps.rewards)), np.float32), block_size(steps.observations, count)
-        for params, rows in zip(self.params, fold_rows(steps, self.seed), strict=True):
-            rows = rows[steps.step[rows] > 0]
-            for start in range(0, len(rows), size):
-                at = rows[start : start + size]
-                padded = np.resize(at, size)
-                inputs = self.coder(take_rows(steps.observations, padded), steps.step[padded])
-                found[:, at] = np.asarray(predict(self.network, params, inputs))[: len(at), :, 0].T
-        return np.minimum(found, MOST_LOG, out=found)
+    def annotate(self, batch: Batch) -> Batch:
+        steps = batch.steps
+
+        def in_block(fold: int, at: np.ndarray) -> np.ndarray:
+            inputs = self.coder(take_rows(steps.observations, at), steps.step[at])
+            return np.minimum(
+                np.asarray(predict(self.network, self.params[fold], inputs))[..., 0].T, MOST_LOG
+            )
+
+        later = [rows[steps.step[rows] > 0] for rows in fold_steps(steps, self.seed)]
+        ratios, size = log_ratios(batch.scores.logp, steps), block_size(steps.observations, batch.count)
+        with np.errstate(invalid="ignore"):
+            ratios += blockwise(in_block, later, size, len(steps.rewards), np.float32)
+        return batch.with_scores(log_marginal=ratios)
 
 
-def fit_state_ratios(steps: Steps, candidates: Any, chooser: Chooser, options: ModelOptions) -> StateRatios:
-    """With the user's network for Q, if any, since it knows the observations' shape."""
-    network = as_network(options.q.network if isinstance(options.q, Training) else None)
-    times, count = time_features(int(steps.lengths.max()), options.gamma), len(chooser.kinds)
-    steps, candidates = thinned(steps, candidates, input_width(steps.observations) + 3 * count, options.seed)
+def fit_state_ratios(batch: Batch, task: Task, settings: Training) -> StateRatios:
+    network, count = as_network(settings.network), batch.count
+    times = time_features(int(batch.steps.lengths.max()), task.gamma)
+    batch = batch.take(
+        fitting_rows(batch.steps, input_width(batch.steps.observations) + 3 * count, task.seed)
+    )
+    steps = batch.steps
     coder = StateCoder.fit(steps.observations, times)
-    logp = np.ascontiguousarray(chooser.scores(steps, candidates).logp.T, np.float32)
-    usable = np.asarray(~broken(logp).any(0))
+    logp = np.ascontiguousarray(batch.scores.logp.T, np.float32)
+    usable = np.asarray(~is_broken(logp).any(0))
     logp[:, ~usable] = -np.inf
     data = {
         "inputs": coder(steps.observations, steps.step),
-        "ratio": action_ratios(logp, steps, chooser.choices is not None),
+        "ratio": action_ratios(logp, steps, batch.scoring.choices is not None),
         "facts": np.column_stack([steps.step == 0, relative_weights(steps)]).astype(np.float32),
     }
-    params = initial_params(network, coder.width, count, 1, options.seed)
-    label = "Fitting state ratios" if options.progress else None
+    params = initial_params(network, coder.width, count, 1, task.seed)
+    label = "Fitting state ratios" if task.progress else None
     rule = partial(_after, ROUNDS)
-    params, _ = train(RATIOS, data, steps, params, rule, Training(network), options.seed, label, usable)
-    return StateRatios(network, params, coder, options.seed)
+    params, _ = train(RATIOS, data, steps, params, rule, settings, task.seed, label, usable)
+    return StateRatios(network, params, coder, task.seed)
 
 
 def _after(rounds: int, history: History) -> np.ndarray:
     loss = history.held_out["loss"]
     return np.full(loss.shape[1], len(loss) >= rounds)
-
-
-def past_ratios(steps: Steps, ratios: np.ndarray) -> np.ndarray:
-    """[K, T] the sum of the log `ratios` before each step: a state ratio with the whole history as state."""
-    past = np.zeros_like(ratios)
-    starts, lengths = steps.starts, steps.lengths
-    for step in range(1, int(lengths.max())):
-        starts, lengths = starts[lengths > step], lengths[lengths > step]
-        past[:, starts + step] = past[:, starts + step - 1] + ratios[:, starts + step - 1]
-    return past
-
-
-def effective_shares(steps: Steps, candidates: Any, chooser: Chooser) -> np.ndarray:
-    """[K] the share of the episodes that products of ratios effectively keep; NaN for a broken candidate."""
-    steps, candidates = thinned(steps, candidates, CHECK_CELLS * len(chooser.kinds), chooser.seed)
-    ratios = log_ratios(chooser.scores(steps, candidates).logp, steps.behavior_logp)
-    ratios[:, last_steps(steps)] = 0  # the last action is weighted either way
-    with np.errstate(invalid="ignore"):
-        last = np.add.reduceat(ratios, steps.starts, 1)
-        weights = np.exp(last - last.max(1, keepdims=True))
-        shares = np.nan_to_num(weights.mean(1) ** 2 / (weights**2).mean(1))
-    return np.where(broken(last).any(1), np.nan, shares)

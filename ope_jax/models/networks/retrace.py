@@ -1,5 +1,7 @@
 """Q as a task for the trainer: regression on Retrace targets (Munos et al. 2016)."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,7 +37,7 @@ def _examples(outputs: Array, window: Arrays) -> tuple[Arrays, Arrays]:
     shifted = (q + bounded - v)[:-1]
     surprise = reward[:-1] + discount[:-1] * bounded[1:] - shifted
 
-    def back(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+    def back(later: jax.Array, now: tuple[Array, Array]) -> tuple[Any, Array]:
         total = now[0] + now[1] * later
         return total, total
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.optimize import minimize
 
+from ope_jax.core import budgets
 from ope_jax.core.arrays import Array, PyTree
-from ope_jax.models.networks.trainer import ROUND_CELLS, Arrays, Objective
+from ope_jax.models.networks.trainer import Arrays, Objective
 from ope_jax.models.networks.trunk import Network, forward
 
 BLOCK = 2048  # steps at once, so that one compilation serves any log
@@ -41,7 +42,7 @@ def fit_linear(
 ) -> Linear:
     """On the network's own targets, from at most `blocks` blocks of each fold's rows."""
     inputs, heads = data["inputs"].shape[1], params[0]["own"].shape[1:]
-    size = min(BLOCK, 1 << max(6, (ROUND_CELLS // (inputs + int(np.prod(heads)))).bit_length() - 1))
+    size = min(BLOCK, 1 << max(6, (budgets.ROUND_CELLS // (inputs + int(np.prod(heads)))).bit_length() - 1))
 
     def examples(fitted: PyTree, rows: np.ndarray) -> list[tuple[Arrays, Array]]:
         places = (start + np.arange(size + 1) for start in range(0, min(len(rows), blocks * size), size))

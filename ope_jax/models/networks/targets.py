@@ -1,48 +1,25 @@
-"""How episodes end, and the units in which a network learns their returns."""
+"""What a network learns Q from: steps tied by discounts, and values in units of about 1."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import numpy as np
 
-from ope_jax.candidates.scores import ActionProbs
-from ope_jax.core.arrays import divide
-from ope_jax.core.episodes import PER_STEP
+from ope_jax.candidates.batch import Batch
+from ope_jax.candidates.interface import Reach
 from ope_jax.core.errors import InputError
 from ope_jax.core.steps import Steps
 from ope_jax.models.features import steps_left
+from ope_jax.models.interface import Task
+from ope_jax.models.returns import episodic_discounts, relative_weights, to_go
 
 
-def last_steps(steps: Steps) -> np.ndarray:
-    return steps.starts + steps.lengths - 1
-
-
-def episodic_discounts(steps: Steps, gamma: float) -> np.ndarray:
-    """[T] the weight of the next step's value: 0 at an episode's end.
-
-    Where the logger left some episodes unfinished, those that it followed past that step stand in for them.
-    """
-    followed = np.ones(len(steps.rewards))
-    followed[last_steps(steps)] = 0
-    if steps.stopped is not None:
-        kept = np.bincount(steps.step, followed * steps.step_weights)
-        lost = np.bincount(steps.lengths - 1, steps.stopped * steps.step_weights[steps.starts])
-        followed *= divide(kept + lost, kept)[steps.step]
-    return gamma * followed
-
-
-def relative_weights(steps: Steps) -> np.ndarray:
-    """[T] what each step counts for in a loss, with mean 1."""
-    return steps.step_weights / steps.step_weights.mean()
-
-
-def require_continuable(steps: Steps, candidates: Any, gamma: float) -> None:
-    if gamma == 1:
-        raise InputError("gamma is 1: the continuing value needs a discount below 1.")
+def require_continuable(batch: Batch, task: Task) -> None:
+    task.require_discount()
+    steps = batch.steps
     if steps.terminated is None or steps.final_observations is None:
         raise InputError("The continuing value needs `terminated` and `final_observations` in the log.")
-    if isinstance(candidates, ActionProbs) or steps.action_mask is not None:
+    if batch.reach < Reach.ANY_STATE or steps.action_mask is not None:
         raise InputError(
             "The continuing value needs each candidate's choice after the last logged step, which "
             "ActionProbs and an action_mask do not reach. Use Policies that mask their own logits."
@@ -57,27 +34,17 @@ def require_continuable(steps: Steps, candidates: Any, gamma: float) -> None:
 def with_final_steps(steps: Steps) -> tuple[Steps, np.ndarray]:
     """With the final observation as one more step where there is more to come; and which steps are real."""
     going = np.asarray(steps.terminated) == 0
-    ends = last_steps(steps)[going]
+    ends = steps.lasts[going]
     source = np.insert(np.arange(len(steps.rewards)), ends + 1, ends)
     real = np.append(True, source[1:] != source[:-1])
-    fields = {name: jax.tree.map(lambda x: x[source], getattr(steps, name)) for name in PER_STEP}
+    longer = steps.at(source, steps.lengths + going)
     for leaf, final in zip(
-        *map(jax.tree.leaves, (fields["observations"], steps.final_observations)), strict=True
+        *map(jax.tree.leaves, (longer.observations, steps.final_observations)), strict=True
     ):
         if not np.isfinite(final[going]).all():
             raise InputError("final_observations must be finite where the episode did not terminate.")
         leaf[~real] = final[going]
-    return replace(steps, lengths=steps.lengths + going, **fields), real
-
-
-def to_go(values: np.ndarray, discounts: np.ndarray) -> np.ndarray:
-    """[T, ...] x_t = values_t + discounts_t x_t+1, in as many passes as the longest episode has doublings."""
-    total, discounts, reach = values.astype(np.float64), discounts.astype(np.float64), 1
-    while reach < len(total) and discounts.any():
-        total[:-reach] += discounts[:-reach] * total[reach:]
-        discounts[:-reach] *= discounts[reach:]
-        reach *= 2
-    return total
+    return longer, real
 
 
 @dataclass(frozen=True)
@@ -97,7 +64,7 @@ class Timeline:
             return cls(steps, episodic_discounts(steps, gamma), steps.step >= 0, gamma, False, horizon)
         steps, real = with_final_steps(steps)
         discounts = np.full(len(real), float(gamma))
-        discounts[last_steps(steps)] = 0
+        discounts[steps.lasts] = 0
         return cls(steps, discounts, real, gamma, True, horizon)
 
     @property

@@ -10,22 +10,23 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from tqdm.auto import tqdm
 
+from ope_jax.core import budgets
 from ope_jax.core.arrays import Array, PyTree
 from ope_jax.core.steps import Steps
-from ope_jax.models.cross_fitting import FOLDS, fold_rows
+from ope_jax.models.cross_fitting import FOLDS, fold_steps
 from ope_jax.models.networks.trunk import Network, as_network, forward, squared_size
 from ope_jax.models.training import Training
 
 WINDOW = 32
 BATCHES = (64, 256)  # windows in a round, for small logs and for the rest
 SMALL_LOG = 2048
-ROUND_CELLS = 2**23
 LEAST_ROUNDS, STEPS_A_ROUND = (24, 96), 1500
 COOLING = 48  # rounds, plus a share of those that went before
 NOISE_FLOOR = 1e-3
@@ -111,7 +112,7 @@ def least_rounds(steps: Steps) -> int:
     return int(np.clip(len(steps.rewards) // STEPS_A_ROUND, *LEAST_ROUNDS))
 
 
-def levelled(trace: np.ndarray, tolerance: Array) -> np.ndarray:
+def levelled(trace: np.ndarray, tolerance: chex.Numeric) -> np.ndarray:
     """[K] whether the last third of `trace` [rounds, K] has no trend beyond `tolerance` and its own noise."""
     span = len(trace) // 6
     if span < 2:
@@ -133,9 +134,9 @@ def _batches(data: dict[str, np.ndarray], steps: Steps, outputs: int, seed: int)
     rng = np.random.default_rng(seed % 2**32)
     cells = outputs + sum(x[0].size for x in data.values())
     count = BATCHES[len(steps.rewards) > SMALL_LOG]
-    while count > 16 and count * WINDOW * cells > ROUND_CELLS:
+    while count > 16 and count * WINDOW * cells > budgets.ROUND_CELLS:
         count //= 2
-    others = fold_rows(steps, seed)[::-1]
+    others = fold_steps(steps, seed)[::-1]
     openings = [np.flatnonzero(steps.step[rows] == 0) for rows in others]
 
     def windows(f: int, early: int, anywhere: int) -> np.ndarray:

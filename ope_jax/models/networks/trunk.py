@@ -25,8 +25,8 @@ class Trunk(nn.Module):
 
 
 class Network(NamedTuple):
-    init: Callable[[Array, Array], PyTree]
-    apply: Callable[[PyTree, Array], Array]
+    init: Callable[..., PyTree]
+    apply: Callable[..., PyTree]
 
 
 DEFAULT = Network(Trunk().init, Trunk().apply)

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ope_jax as ope
-from ope_jax.candidates.outputs import CPU_BLOCK, kernel_bandwidth
-from ope_jax.core.steps import pack
-from ope_jax.evaluation.fit_models import fit_scorer
-from ope_jax.models.training import ModelOptions
+from ope_jax.candidates.score import kernel_bandwidth
+from ope_jax.core import budgets
+from ope_jax.core.steps import Steps
+from tests.fitting import annotated
 
 N, H, A = 6, 4, 3
 LENGTHS = np.array([4, 1, 3, 2, 4, 1])
@@ -42,9 +42,8 @@ def probs_of(episodes, weights):
 
 
 def flat_scores(episodes, candidates):
-    steps = pack(episodes)
-    scorer = fit_scorer(steps, candidates, ModelOptions(1.0, q=None))
-    return scorer(steps, candidates)[1], scorer
+    batch, remarks = annotated(episodes, candidates, q=None)
+    return batch.scores, remarks
 
 
 @given(st.integers(0, 1000))
@@ -108,7 +107,7 @@ def test_a_network_never_sees_more_than_a_block():
     expected = ope.score(episodes, ope.ActionProbs(probs_of(episodes, weights))).logp
     np.testing.assert_allclose(ope.score(episodes, policies).logp, expected, atol=1e-5)
     np.testing.assert_allclose(flat_scores(episodes, policies)[0].logp, expected.reshape(2, -1), atol=1e-5)
-    assert max(sizes) <= CPU_BLOCK or jax.default_backend() != "cpu"
+    assert max(sizes) <= budgets.CPU.block_steps or jax.default_backend() != "cpu"
 
 
 @dataclass
@@ -178,7 +177,10 @@ def test_the_bandwidth_follows_the_loggers_own_noise_and_shrinks_with_data():
         10 * rng.normal(size=4096) + 0.5 * noise,
         -0.5 * noise**2 - np.log(0.5 * np.sqrt(2 * np.pi)),
     )
-    widths = [kernel_bandwidth(actions[:n], logp[:n], np.ones(n, bool), n)[0] for n in (128, 4096)]
+    widths = [
+        kernel_bandwidth(Steps(logp[:n], np.ones(n), logp[:n], actions[:n]), np.ones(n, bool))[0]
+        for n in (128, 4096)
+    ]
     assert widths == pytest.approx([0.5 * 128**-0.2, 0.5 * 4096**-0.2], rel=0.1)
 
 
@@ -186,19 +188,18 @@ def test_a_deterministic_continuous_candidate_is_smoothed_alike_in_both_layers_a
     episodes, weights = logged(actions=np.random.default_rng(1).normal(size=(N, H, A)))
     functions = [lambda x: ope.Gaussian(x @ weights[0], 1.0), lambda x: ope.Deterministic(x @ weights[1])]
     policies = ope.Policies.from_functions(functions)
-    flat, scorer = flat_scores(episodes, policies)
+    flat, remarks = flat_scores(episodes, policies)
     np.testing.assert_allclose(flat.logp, np.asarray(ope.score(episodes, policies).logp)[:, REAL], rtol=1e-4)
-    assert [(f.candidate, "kernel" in f.reason) for f in scorer.findings] == [(1, True)]
+    assert [(f.candidate, "kernel" in f.reason) for f in remarks.findings] == [(1, True)]
 
 
 def test_nan_logits_spoil_one_candidate_only():
     episodes, weights = logged()
     clean = flat_scores(episodes, ope.Policies(linear, weights))[0]
     weights[1, 0, 2] = np.nan
-    scores, scorer = flat_scores(episodes, ope.Policies(linear, weights))
-    scorer(pack(episodes), ope.Policies(linear, weights))
+    scores, remarks = flat_scores(episodes, ope.Policies(linear, weights))
     assert (scores.logp[0] == clean.logp[0]).all() and np.isnan(scores.logp[1]).all()
-    assert [(f.candidate, "episode 0, step 0" in f.reason) for f in scorer.findings] == [(1, True)]
+    assert [(f.candidate, "episode 0, step 0" in f.reason) for f in remarks.findings] == [(1, True)]
 
 
 WEIGHTS = np.ones((2, A))
@@ -227,7 +228,7 @@ WEIGHTS = np.ones((2, A))
         (lambda: ope.Policies.from_functions([lambda x: (x @ WEIGHTS, x)]), "candidate 0.*returned a tuple"),
         (lambda: ope.Policies.from_functions([lambda x: ope.Gaussian(x[:, 0], 1)]), "are integers"),
         (
-            lambda: ope.ActionProbs(np.full((2, REAL.sum(), A), 0.5)),
+            lambda: ope.ActionProbs(np.full((2, N, H, A), 0.5)),
             "sum of candidate 0's probability is 1.5",
         ),
     ],

@@ -1,0 +1,44 @@
+"""Running a compiled function over many steps, in blocks of one size."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from ope_jax.core import budgets
+from ope_jax.core.arrays import PyTree
+
+
+def block_size(rows: PyTree, extra: int = 0) -> int:
+    """A power of two: how many of the flat `rows` to take at once, when each yields `extra` more numbers."""
+    cells = extra + sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows))
+    fits = 1 << max(4, (budgets.BLOCK_CELLS // max(cells, 1)).bit_length() - 1)
+    return min(budgets.device().block_steps, fits)
+
+
+def take_rows(tree: PyTree, at: np.ndarray) -> PyTree:
+    return jax.tree.map(lambda x: x.take(at, 0), tree)
+
+
+def blockwise(
+    predict: Callable[[int, np.ndarray], PyTree],
+    groups: Sequence[np.ndarray],
+    size: int,
+    length: int,
+    dtype: np.typing.DTypeLike = float,
+) -> PyTree:
+    """[K, `length`, ...] from `predict(group, positions)`, which gives [K, `size`, ...] for `size` positions.
+
+    With folds as the `groups`, this is cross-fitted prediction. Positions that are in no group get 0.
+    """
+    whole = None
+    for group, rows in enumerate(groups):
+        for start in range(0, max(len(rows), whole is None), size):  # at least once, to learn the shapes
+            at = rows[start : start + size]
+            found = jax.device_get(predict(group, np.resize(at, size)))
+            if whole is None:
+                whole = jax.tree.map(lambda x: np.zeros((len(x), length, *x.shape[2:]), dtype), found)
+            for out, part in zip(jax.tree.leaves(whole), jax.tree.leaves(found), strict=True):
+                out[:, at] = part[:, : len(at)]
+    return whole

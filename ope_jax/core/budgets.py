@@ -1,0 +1,58 @@
+"""How much is held, or worked on, at once. A cell is one number.
+
+These set speed and memory, and the size from which a random sample stands in for the log. Limits on input stand
+beside the check that refuses it.
+"""
+
+from typing import NamedTuple
+
+import jax
+
+
+class DeviceBudget(NamedTuple):
+    """A CPU is fastest on pieces that stay in cache; an accelerator wants few, large launches."""
+
+    group_cells: int  # of the candidates that go through the kernel together
+    call_cells: int  # of the candidates in one call, which share the work on the log itself
+    tile_cells: int  # of one candidate; on a CPU, scratch past 32 MB is mapped afresh on each call
+    block_steps: int  # that a network is run on at once
+
+
+CPU = DeviceBudget(group_cells=2**18, call_cells=2**22, tile_cells=1_150_000, block_steps=2**11)
+ACCELERATOR = DeviceBudget(group_cells=2**26, call_cells=2**26, tile_cells=2**24, block_steps=2**16)
+
+
+def device() -> DeviceBudget:
+    return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+
+
+# NumPy finishes a small job before XLA would have compiled it, as long as its intermediates stay in cache.
+COMPILE_JOB_CELLS, COMPILE_TILE_CELLS = 2**22, 2**17
+COMPILE_COMMAND_CELLS = 2**26  # a command runs once, so compiling pays later
+NUMPY_TILE_CELLS, NUMPY_CALL_CELLS = 2**17, 2**18
+
+# Scoring
+BLOCK_CELLS = 2**22  # in and out of a network at once
+SCORED_CELLS = 2**23  # candidates x steps scored at once
+DOUBLE_CELLS = 2**22  # more scores than this are held in the device's precision, to halve their memory
+KEPT_SCORE_BYTES = 2**29  # between passes; the rest are worked out again
+
+# Reducing
+TILE_EPISODE_CELLS = 2**23  # candidates x episodes in a tile
+KEPT_EPISODE_CELLS = 2**24  # candidates x episodes whose own weights are kept
+RESAMPLE_TILE_CELLS = 2**24  # resamples x episodes in a tile
+RESAMPLE_PASS_CELLS = 2**22  # resamples x candidates x steps in a pass
+
+# Fitting
+SAMPLE_STEPS, SAMPLE_BYTES = 2**21, 2**28  # of a stream, to fit on
+FIT_CELLS = 2**26  # held for one fit
+ROUND_CELLS = 2**23  # in a round of training
+TABLE_BLOCK_CELLS, KEPT_TABLE_CELLS = (
+    2**19,
+    2**25,
+)  # of a table's solution: worked on, and kept between batches
+
+# Checking propensities, on a sample
+GAP_STEPS, GAP_CELLS = 2**14, 2**21
+GROUP_SEARCH_CELLS = 2**23
+BALANCE_CELLS = 2**24

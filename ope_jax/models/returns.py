@@ -1,0 +1,30 @@
+"""The discounts that tie a log's steps together, and the returns that follow."""
+
+import numpy as np
+
+from ope_jax.core.steps import Steps
+
+
+def episodic_discounts(steps: Steps, gamma: float) -> np.ndarray:
+    """[T] the weight of the next step's value: 0 at an episode's end.
+
+    Where the logger left some episodes unfinished, those that it followed past that step stand in for them.
+    """
+    discounts = gamma / np.append(steps.endings.logging_rate, 1)[steps.step + 1]
+    discounts[steps.lasts] = 0
+    return discounts
+
+
+def relative_weights(steps: Steps) -> np.ndarray:
+    """[T] what each step counts for in a loss, with mean 1."""
+    return steps.step_weights / steps.step_weights.mean()
+
+
+def to_go(values: np.ndarray, discounts: np.ndarray) -> np.ndarray:
+    """[T, ...] x_t = values_t + discounts_t x_t+1, in as many passes as the longest episode has doublings."""
+    total, discounts, reach = values.astype(np.float64), discounts.astype(np.float64), 1
+    while reach < len(total) and discounts.any():
+        total[:-reach] += discounts[:-reach] * total[reach:]
+        discounts[:-reach] *= discounts[reach:]
+        reach *= 2
+    return total
