@@ -30,7 +30,7 @@ JOBS = {
         for name in ("evaluate: Scores", "evaluate: Tabular", "evaluate: Q in a table", "read: parquet")
     },
 }
-SECONDS, REPEATS = 3, (3, 41)  # for a job
+SECONDS, REPEATS = 6, (3, 41)  # for a job
 
 
 def as_of(commit, folder):

@@ -28,20 +28,27 @@ class Probabilities(Candidates):
     def choose(self, situations: Situations, query: Query) -> Choices:
         xp = namespace(self, situations)
         probs = _normalised(self.probs) if query.checked else xp.asarray(self.probs)
-        real = True if situations.real is None else situations.real
-        action, valid = _index(xp.asarray(situations.actions), probs.shape[-1])
-        chosen = xp.where(valid, self._of_action(probs, situations, action), np.float32(np.nan))
-        choices = Choices(log(xp.where(real, chosen, 1)))
+
+        def padded(x: Array, fill: int) -> Array:
+            return x if situations.real is None else xp.where(situations.real, x, fill)
+
+        chosen = self._of_action(probs, situations)
+        choices = Choices(log(padded(chosen, 1)))
         if situations.behavior_probs is not None:
             missed = xp.where(situations.behavior_probs == 0, self._of_all(probs, situations), 0).sum(-1)
-            choices = choices._replace(uncovered=xp.where(real, missed, 0))
+            choices = choices._replace(uncovered=padded(missed, 0))
         if query.basis is None:
             return choices
         expected = query.basis.of_probs(self._of_all(probs, situations).reshape(-1, probs.shape[-1]))
         return choices._replace(expected=expected.reshape(*chosen.shape, -1))
 
-    def _of_action(self, probs: Array, situations: Situations, action: Array) -> Array:
-        return namespace(probs).take_along_axis(probs, action[None, ..., None], -1)[..., 0]
+    def _of_action(self, probs: Array, situations: Situations) -> Array:
+        """NaN where an index is out of range."""
+        xp = namespace(probs)
+        action, valid = _index(xp.asarray(situations.actions), probs.shape[-1])
+        return xp.where(
+            valid, xp.take_along_axis(probs, action[None, ..., None], -1)[..., 0], np.float32(np.nan)
+        )
 
     def _of_all(self, probs: Array, situations: Situations) -> Array:
         return probs
@@ -132,11 +139,12 @@ class Tabular(Probabilities):
     def table(self) -> np.ndarray:
         return _normalised(self.probs)
 
-    def _of_action(self, probs: Array, situations: Situations, action: Array) -> Array:
+    def _of_action(self, probs: Array, situations: Situations) -> Array:
         xp = namespace(probs)
+        action, valid = _index(xp.asarray(situations.actions), probs.shape[-1])
         state, known = _index(xp.asarray(situations.observations), probs.shape[1])
         chosen = xp.take(probs.reshape(len(probs), -1), state * probs.shape[-1] + action, axis=1)
-        return xp.where(known, chosen, np.float32(np.nan))
+        return xp.where(valid & known, chosen, np.float32(np.nan))
 
     def _of_all(self, probs: Array, situations: Situations) -> Array:
         xp = namespace(probs)

@@ -18,7 +18,7 @@ class DeviceBudget(NamedTuple):
     block_steps: int  # that a network is run on at once
 
 
-CPU = DeviceBudget(group_cells=2**18, call_cells=2**22, tile_cells=1_150_000, block_steps=2**11)
+CPU = DeviceBudget(group_cells=2**18, call_cells=2**21, tile_cells=1_150_000, block_steps=2**11)
 ACCELERATOR = DeviceBudget(group_cells=2**26, call_cells=2**26, tile_cells=2**24, block_steps=2**16)
 
 

@@ -36,7 +36,7 @@ class Padding:
         """From [N, H]."""
         count, source = len(self.episodes), source[:, : self.shape[1]]
         first, last = self.episodes[[0, -1]]
-        rows = source[first : last + 1] if last - first + 1 == count else _take_rows(source, self.episodes)
+        rows = source[first : last + 1] if last - first + 1 == count else source[self.episodes]
         out[:count, : source.shape[1]] = rows
         return out
 
@@ -45,13 +45,6 @@ class Padding:
         out = np.zeros((*source.shape[:-1], self.shape[0]), dtype)
         out[..., : len(self.episodes)] = source[..., self.episodes]
         return out
-
-
-def _take_rows(source: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """`source[rows]`. NumPy gathers short rows sooner when each is one opaque item."""
-    if source.strides[1] != source.itemsize:
-        return source[rows]
-    return source.view(f"V{source[0].nbytes}")[:, 0][rows, None].view(source.dtype)
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

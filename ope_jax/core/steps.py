@@ -97,7 +97,7 @@ class Steps(Fields[np.ndarray]):
 
     def unpad(self, padded: Array, axis: int = 0) -> np.ndarray:
         """[N, H] at `axis` to [T]."""
-        return _unpad(np.asarray(padded), self.lengths, axis)
+        return _unpadder(self.lengths, padded.shape[axis + 1], axis)(padded)
 
     def to_episodes(self) -> Episodes:
         return Episodes(**_mapped(self, self.pad, lambda x: x))
@@ -118,7 +118,7 @@ def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 def pack(episodes: Episodes) -> Steps:
     """Drop the padding. `lengths` must be whole numbers in [0, H]."""
     lengths = np.asarray(episodes.lengths, np.int64)
-    fields = _mapped(episodes, lambda x: _unpad(np.asarray(x), lengths, 0), np.asarray)
+    fields = _mapped(episodes, _unpadder(lengths, np.shape(episodes.rewards)[1], 0), np.asarray)
     steps = replace(Steps(**fields), lengths=lengths)
     return (
         replace(steps, terminated=~steps.stopped)
@@ -135,12 +135,17 @@ def join(parts: Sequence[Steps]) -> Steps:
     return Steps(**joined, numbers=numbers, keys=keys)
 
 
-def _unpad(padded: np.ndarray, lengths: np.ndarray, axis: int) -> np.ndarray:
-    count, horizon = padded.shape[axis : axis + 2]
-    flat = padded.reshape(*padded.shape[:axis], count * horizon, *padded.shape[axis + 2 :])
-    if lengths.sum() == count * horizon:
+def _unpadder(lengths: np.ndarray, horizon: int, axis: int) -> Callable[[Array], np.ndarray]:
+    size = len(lengths) * horizon
+    index = None if lengths.sum() == size else spans(np.arange(0, size, horizon), lengths)
+
+    def unpad(padded: Array) -> np.ndarray:
+        flat = np.asarray(padded).reshape(*padded.shape[:axis], size, *padded.shape[axis + 2 :])
+        if index is not None:
+            return flat.take(index, axis)
         return np.ascontiguousarray(flat) if flat.ndim == 1 else flat
-    return flat.take(spans(np.arange(count) * horizon, lengths), axis)
+
+    return unpad
 
 
 def _mapped(log: Fields, per_step: Callable[[Any], Any], per_episode: Callable[[Any], Any]) -> PyTree:

@@ -14,7 +14,6 @@ import chex
 import numpy as np
 
 from ope_jax.core.arrays import Array, constant, divide, namespace
-from ope_jax.core.episodes import require_shape
 from ope_jax.estimators.block import View
 from ope_jax.estimators.log_weights import ZERO, log_discounts
 
@@ -94,11 +93,6 @@ class Reducer:
         """The shift [C], and the weights [N, >= C] with each column's largest at 1."""
         if weights.name not in self._weights:
             log = weights.log(self.view)
-            count = len(self.view.block.returns)
-            shape, words = (
-                ((count, None), "[episodes, steps]") if weights.per_step else ((count,), "[episodes]")
-            )
-            require_shape(f"The weights {weights.name!r}", log, shape, words)
             log = log if weights.per_step else log[:, None]
             # The floor keeps a column of zero weights at zero.
             shift = constant(self.xp.maximum(log.max(0), ZERO / 10))
@@ -110,8 +104,7 @@ class Reducer:
         key = part.weights.name, part.term.name
         if key not in self._products:
             shift, weight = self.weights(part.weights)
-            term, shape = part.term.values(self.view), (len(weight), len(shift))[: 1 + part.weights.per_step]
-            require_shape(f"The term {part.term.name!r}", term, shape, f"{shape}, to go with its weights")
+            term = part.term.values(self.view)
             self._products[key] = weight[:, : len(shift)] * (term if part.weights.per_step else term[:, None])
         return self._products[key]
 

@@ -1,20 +1,22 @@
 """The estimators by name, and which of them the inputs allow."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from itertools import starmap
+from functools import lru_cache, partial
 
+from ope_jax.core.arrays import Array
+from ope_jax.core.episodes import require_shape
 from ope_jax.core.errors import InputError, suggest
 from ope_jax.estimators.auto import AUTO
 from ope_jax.estimators.auxiliary import AUXILIARY
+from ope_jax.estimators.block import View
 from ope_jax.estimators.doubly_robust import DM, DR, WDR
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.importance import IS, PDIS, WIS, WPDIS
 from ope_jax.estimators.magic import MAGIC
 from ope_jax.estimators.marginal import MDR, MIS
 from ope_jax.estimators.pareto import PSIS
-from ope_jax.estimators.reduction import WeightedMean
+from ope_jax.estimators.reduction import Term, WeightedMean, Weights
 from ope_jax.estimators.weight_control import CLIP, SHRINK, SWITCH
 
 STANDARD = (IS, WIS, PDIS, WPDIS, DM, DR, WDR)
@@ -77,9 +79,26 @@ def _adopt(own: Estimator) -> Estimator:
             f"The needs of {own.name!r} must be a tuple of some of {', '.join(map(repr, NEEDS))}."
         )
 
-    def renamed(i: int, part: WeightedMean) -> WeightedMean:
-        weights = part.weights._replace(name=f"{part.weights.name} of {own.name}[{i}]")
-        term = part.term._replace(name=f"{part.term.name} of {own.name}[{i}]")
-        return part._replace(weights=weights, term=term)
+    adopted = (_adopted_part(part, f" of {own.name}[{i}]") for i, part in enumerate(parts))
+    return replace(own, parts=tuple(adopted))
 
-    return replace(own, parts=tuple(starmap(renamed, enumerate(parts))))
+
+def _adopted_part(part: WeightedMean, suffix: str) -> WeightedMean:
+    (name, log, per_step), term = part.weights, part.term
+
+    def checked(function: Callable[[View], Array], what: str, wider: bool, view: View) -> Array:
+        found, (count, width) = function(view), view.block.rewards.shape
+        shape = (count, None if wider else width) if per_step else (count,)
+        require_shape(
+            what,
+            found,
+            shape,
+            f"{'[episodes, steps]' if per_step else '[episodes]'} as per_step is {per_step}",
+        )
+        return found
+
+    weights = Weights(name + suffix, partial(checked, log, f"The weights {name!r}", True), per_step)
+    return part._replace(
+        weights=weights,
+        term=Term(term.name + suffix, partial(checked, term.values, f"The term {term.name!r}", False)),
+    )

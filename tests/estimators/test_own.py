@@ -60,7 +60,7 @@ def test_one_alone_leads_the_report():
         ({"parts": (OWN.parts[0]._replace(term=ope.Term("d", lambda view: view.residuals)),)}, 'add "q"'),
         (
             {"parts": (OWN.parts[0]._replace(term=ope.Term("g", lambda view: view.returns)),)},
-            "term 'g of own",
+            "term 'g' has shape",
         ),
         (
             {"parts": (OWN.parts[0]._replace(weights=STEP._replace(per_step=False)),)},

@@ -7,7 +7,7 @@ import numpy as np
 from ope_jax.candidates.batch import Batch
 from ope_jax.core.steps import Steps, take_actions
 from ope_jax.models.calibration import Forecast, calibration_remarks, calibration_sample
-from ope_jax.models.counts.indexing import compact, find, is_countable, states_and_actions
+from ope_jax.models.counts.indexing import find, is_countable, states_and_actions
 from ope_jax.models.counts.shrinkage import choose_prior
 from ope_jax.models.interface import Annotator, CrossFitting, Fitted, Task
 
@@ -58,8 +58,8 @@ class CountedBehaviorLearner(CrossFitting):
 def count_behavior(steps: Steps, actions: int, seed: int = 0) -> CountedBehavior:
     """Count the actions taken at each integer observation; a log without observations has one state."""
     observed, action = states_and_actions(steps)
-    states, state = compact(observed)
-    cells, cell = compact(state * FOLDS + steps.folds(FOLDS, seed)[steps.episode])
+    states, state = np.unique(observed, return_inverse=True)
+    cells, cell = np.unique(state * FOLDS + steps.folds(FOLDS, seed)[steps.episode], return_inverse=True)
     own = np.bincount(cell * actions + action, steps.step_weights, (len(cells) + 1) * actions)
     own = own.reshape(-1, actions)
     counts = np.add.reduceat(own, np.searchsorted(cells, np.arange(len(states) + 1) * FOLDS))

@@ -25,14 +25,6 @@ def states_and_actions(steps: Steps) -> tuple[np.ndarray, np.ndarray]:
     ), action
 
 
-def compact(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct integer `keys` in order, and each key's place among them."""
-    if len(keys) and keys.min() >= 0 and keys.max() < 8 * len(keys):  # counting beats sorting
-        present = np.bincount(keys) > 0
-        return np.flatnonzero(present), (np.cumsum(present) - 1)[keys]
-    return np.unique(keys, return_inverse=True)
-
-
 def find(known: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """Each key's place in the sorted `known`, or `len(known)` if it is not there."""
     place = np.searchsorted(known, keys)

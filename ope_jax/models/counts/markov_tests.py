@@ -3,7 +3,6 @@
 import numpy as np
 
 from ope_jax.core.arrays import divide, hash_ids
-from ope_jax.models.counts.indexing import compact
 from ope_jax.models.counts.mdp import ENDED, UNCLEAR, Moves
 
 ALARM = 3.7  # in standard normal units; up to 40 tests are made on each log
@@ -56,7 +55,7 @@ def _phases(values: np.ndarray) -> np.ndarray:
 
 
 def _cross(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return compact(first * (int(second.max()) + 1) + second)[1]
+    return np.unique(first * (int(second.max()) + 1) + second, return_inverse=True)[1]
 
 
 def _centred(values: np.ndarray, weight: np.ndarray, cell: np.ndarray) -> np.ndarray:

@@ -8,11 +8,11 @@ import numpy as np
 
 from ope_jax.core.arrays import divide
 from ope_jax.core.steps import Steps
-from ope_jax.models.counts.indexing import compact, find
+from ope_jax.models.counts.indexing import find
 from ope_jax.models.counts.shrinkage import choose_prior, shrunk
 
 ENDED, CUT, UNCLEAR = -1, -2, -3  # in place of a next state: none; one that was not logged; either
-DENSE_FILL = 24  # a dense product wins once about one cell in this many is filled
+DENSE_FILL = 24  # with one cell in this many filled, a dense product is as quick, and SciPy need not load
 
 
 class Moves(NamedTuple):
@@ -55,7 +55,7 @@ class FoldMatrices:
             self.matrix = np.zeros((len(values), *shape))
             self.matrix[:, rows, columns] = values
             return
-        from scipy.sparse import csr_array  # which is slow to load
+        from scipy.sparse import csr_array
 
         fold = np.arange(len(values))[:, None]
         places = (fold * shape[0] + rows).ravel(), (fold * shape[1] + columns).ravel()
@@ -84,7 +84,7 @@ class CountedMDP:
 
     def __init__(self, moves: Moves, states: int, actions: int, folds: int) -> None:
         self.folds, self.actions = folds, actions
-        self.pairs, pair = compact(moves.state * actions + moves.action)
+        self.pairs, pair = np.unique(moves.state * actions + moves.action, return_inverse=True)
         self.state, self.action = np.divmod(self.pairs, actions)
         size = len(self.pairs)
 
@@ -117,7 +117,9 @@ class CountedMDP:
         self.reward = shrunk(earned, count, mean, choose_prior(earned, count, mean, *held))[..., None]
         known = moves.after >= 0
         keys = pair * states + np.where(known, moves.after, states - 1)
-        edges, edge = compact(np.concatenate([keys, np.arange(1, size + 1) * states - 1]))
+        edges, edge = np.unique(
+            np.concatenate([keys, np.arange(1, size + 1) * states - 1]), return_inverse=True
+        )
         source, target = np.divmod(edges, states)
         onward = total(pair, size, known)
         chance = divide(total(edge[: len(keys)], len(edges), known), onward[:, source])

@@ -10,7 +10,7 @@ from ope_jax.core import budgets
 from ope_jax.core.arrays import divide
 from ope_jax.core.findings import Finding, Verdict
 from ope_jax.core.steps import Steps
-from ope_jax.models.counts.indexing import compact, find, states_and_actions
+from ope_jax.models.counts.indexing import find, states_and_actions
 from ope_jax.models.counts.markov_tests import depends_on_past, depends_on_step
 from ope_jax.models.counts.mdp import CUT, ENDED, CountedMDP, Moves, last_moves
 from ope_jax.models.counts.planning import Planner, QAndV
@@ -128,7 +128,7 @@ def fit_tabular(steps: Steps, probs: np.ndarray, task: Task) -> TabularModel:
     task.require_discount()
     probs, continuing, seed = np.asarray(probs, np.float64), task.continuing, task.seed
     observed, action = states_and_actions(steps)
-    states, state = compact(observed)
+    states, state = np.unique(observed, return_inverse=True)
     horizon = int(steps.lengths.max())
     limit = horizon if steps.endings.shows_time_limit() else None
     enough = len(np.unique(steps.units)) >= MIN_UNITS and np.ptp(steps.folds(FOLDS, seed)) > 0
