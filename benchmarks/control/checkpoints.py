@@ -17,3 +17,7 @@ def outputs(params, observations):
     for layer in range(last):
         x = jnp.tanh(x @ params[f"W{layer}"] + params[f"b{layer}"])
     return x @ params[f"W{last}"] + params[f"b{last}"]
+
+
+def checkpoint_at(stacked, index):
+    return {name: x[index] for name, x in stacked.items()}
