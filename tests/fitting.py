@@ -2,7 +2,7 @@
 
 import ope_jax as ope
 from ope_jax.evaluation.batches import as_batches
-from ope_jax.evaluation.checking import check_and_count
+from ope_jax.evaluation.check_and_count import check_and_count
 from ope_jax.evaluation.request import Bounds, Request
 from ope_jax.evaluation.scoring import score_batches
 from ope_jax.models.automatic import choose_learners, fit_models

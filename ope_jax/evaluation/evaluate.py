@@ -9,9 +9,9 @@ from ope_jax.core.checks import check_gamma
 from ope_jax.core.findings import check_assumptions
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.evaluation.batches import LogLike, as_batches
-from ope_jax.evaluation.checking import check_and_count
+from ope_jax.evaluation.check_and_count import check_and_count
+from ope_jax.evaluation.estimator_choice import plan_estimates, wanted_estimators, wants_marginal
 from ope_jax.evaluation.explaining import explain
-from ope_jax.evaluation.planning import plan_estimates, wanted_estimators, wants_marginal
 from ope_jax.evaluation.progress import wants_progress
 from ope_jax.evaluation.reduction import reduce_log
 from ope_jax.evaluation.request import Bounds, Request, candidate_names

@@ -15,9 +15,9 @@ from ope_jax.estimators.auxiliary import MODEL_GAP
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.plan import Plan
 from ope_jax.evaluation.bootstrap import bootstrap_all
-from ope_jax.evaluation.comparisons import as_covariance
+from ope_jax.evaluation.estimator_choice import Agenda
+from ope_jax.evaluation.influence_sums import as_covariance
 from ope_jax.evaluation.log_notes import contradiction_notes, end_notes
-from ope_jax.evaluation.planning import Agenda
 from ope_jax.evaluation.propensity_checks import check_propensities
 from ope_jax.evaluation.reduction import Reduction
 from ope_jax.evaluation.return_range import possible_returns, return_findings, return_limits

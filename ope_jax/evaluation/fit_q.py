@@ -15,7 +15,7 @@ from ope_jax.core.episodes import Episodes
 from ope_jax.core.errors import InputError
 from ope_jax.core.findings import Finding
 from ope_jax.evaluation.batches import as_batches
-from ope_jax.evaluation.checking import checked
+from ope_jax.evaluation.check_and_count import checked
 from ope_jax.logs.log import Log
 from ope_jax.models.automatic import q_learner, with_bandwidth, with_choices
 from ope_jax.models.interface import OTHER_CANDIDATES, CrossFitting, Fitted, Task

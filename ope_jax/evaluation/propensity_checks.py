@@ -6,7 +6,7 @@ import numpy as np
 
 from ope_jax.core import budgets
 from ope_jax.core.findings import Finding
-from ope_jax.evaluation.propensity_balance import check_balance
+from ope_jax.evaluation.propensity_bias import check_balance
 from ope_jax.evaluation.scoring import ScoredLog
 from ope_jax.evaluation.support_gaps import counted_gaps, gap_findings, unserved_gaps
 from ope_jax.inference.action_counts import refuted_propensities, rounding_error

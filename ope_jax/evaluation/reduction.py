@@ -16,12 +16,12 @@ from ope_jax.estimators.moments import moments
 from ope_jax.estimators.plan import Plan, scaled_value_of
 from ope_jax.estimators.reduction import Reducer, Totals, episode_count, merge_totals, widen_totals
 from ope_jax.evaluation.census import Census
-from ope_jax.evaluation.comparisons import ClusterSums, Influence, Pairing, pair, products
 from ope_jax.evaluation.dispatch import dispatch
-from ope_jax.evaluation.episode_summaries import EpisodeSummary, summarise_tile
-from ope_jax.evaluation.planning import Agenda
+from ope_jax.evaluation.estimator_choice import Agenda
+from ope_jax.evaluation.influence_sums import ClusterSums, Influence, Pairing, pair, products
 from ope_jax.evaluation.return_range import return_limits
 from ope_jax.evaluation.scoring import ScoredLog
+from ope_jax.evaluation.tile_summaries import EpisodeSummary, summarise_tile
 from ope_jax.evaluation.tiles import Tile, tiles_of
 from ope_jax.inference.estimates import Reduced
 from ope_jax.inference.evidence import join_samples

@@ -15,7 +15,7 @@ from ope_jax.core import budgets
 from ope_jax.core.findings import Finding, Verdict
 from ope_jax.estimators.plan import given_inputs
 from ope_jax.evaluation.census import Census
-from ope_jax.evaluation.checking import CheckedLog
+from ope_jax.evaluation.check_and_count import CheckedLog
 from ope_jax.evaluation.progress import with_progress
 from ope_jax.evaluation.request import Request
 from ope_jax.models.automatic import Models

@@ -11,7 +11,7 @@ from ope_jax.core.arrays import divide
 from ope_jax.core.findings import Finding, Verdict
 from ope_jax.core.origin import Origin
 from ope_jax.core.steps import Steps
-from ope_jax.evaluation.unserved_groups import Condition, members, unserved_groups
+from ope_jax.evaluation.gap_search import Condition, members, unserved_groups
 from ope_jax.inference.action_counts import ActionCounts, Counts
 from ope_jax.inference.rules import RESTRICT, UNCOVERED_UNSUPPORTED
 

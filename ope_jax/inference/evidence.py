@@ -61,7 +61,7 @@ class Evidence:
     notes: list[str]
     seed: int
     returns: tuple[float, float]  # the least and the greatest logged
-    luck: float = 0.0  # see `balance.Balance`
+    luck: float = 0.0  # see `Balance`, in the checked layer
     earned: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # shown better by weights alone
     weights: dict[str, Any] = field(default_factory=dict)  # diagnostics, [K, ...] each
     sample: Sample | None = None

@@ -51,6 +51,8 @@ class Learners(NamedTuple):
 def choose_learners(batch: Batch, task: Task, q: ModelOption, behavior: ModelOption) -> Learners:
     """From `evaluate`'s options, and from what any one batch of the log holds."""
     for name, option in {"q": q, "behavior": behavior}.items():
+        if isinstance(option, type):
+            raise InputError(f"{name} is the class {option.__name__}: pass an instance, {option.__name__}().")
         if not (
             isinstance(option, Training | Learner | None) or (isinstance(option, str) and option == "auto")
         ):

@@ -1,4 +1,4 @@
-"""The estimators beyond the basic seven: against float64 loops, then the contract that all must keep."""
+"""The estimators beyond the basic seven, against float64 loops."""
 
 from dataclasses import replace
 
@@ -15,23 +15,11 @@ from ope_jax.estimators.block import Block, View
 from ope_jax.estimators.plan import component_values
 from ope_jax.estimators.reduction import Reducer
 from ope_jax.estimators.registry import ESTIMATORS
-from ope_jax.pure.estimate import estimate_plan, padded_log, plan_for
+from ope_jax.pure.estimate import padded_log, plan_for
 from ope_jax.pure.passes import reduce_candidate
 from ope_jax.worlds import catalog
+from tests.estimators.samples import NAMES, assert_same, in_numpy, log_with_ratios, seeds
 from tests.reference import random_log
-
-NAMES = ("clip", "switch", "shrink", "psis", "magic", "mis", "mdr", "auto")
-seeds = st.integers(0, 2**31)
-
-
-def log_with_ratios(seed, **options):
-    episodes, scores = random_log(seed, **{"count": 60, "horizon": 11, "spread": 0.6, **options})
-    noise = np.random.default_rng(seed).normal(0, 0.2, scores.logp.shape)
-    return episodes, replace(scores, log_marginal=scores.logp - episodes.behavior_logp + noise)
-
-
-def in_numpy(episodes, scores, gamma=0.9, names=NAMES):
-    return estimate_plan(episodes, scores, gamma, plan_for(episodes, scores, gamma, names), 0.95, 1)
 
 
 def rungs_and_shares(name, episodes, scores, gamma=0.9):
@@ -112,86 +100,6 @@ def test_pareto_tail_matches_scipy(shape):
     episodes = ope.Episodes(rewards, np.ones(100_000, int), np.zeros_like(rewards))
     value = in_numpy(episodes, ope.Scores(rewards[None]), names=["psis"]).value["psis"]
     assert value == pytest.approx(np.average(rewards[:, 0], weights=found))
-
-
-def assert_same(left, right, tolerance=1e-9, names=NAMES):
-    for name in names:
-        for a, b in ((left.value, right.value), (left.stderr, right.stderr)):
-            np.testing.assert_allclose(a[name], b[name], tolerance, tolerance, err_msg=name)
-
-
-@given(seeds)
-def test_order_padding_and_empty_rows_are_irrelevant(seed):
-    episodes, scores = log_with_ratios(seed, count=150)
-    order = np.random.default_rng(seed).permutation(150)
-
-    def moved(x):
-        return np.pad(x[..., order, :], [(0, 0)] * (x.ndim - 2) + [(0, 40), (0, 3)], constant_values=np.inf)
-
-    episodes = replace(episodes, behavior_logp=0 * episodes.behavior_logp)
-    scores = replace(scores, logp=(scores.logp + 1).round() / 2)  # many equal weights
-    other = ope.Episodes(
-        moved(episodes.rewards), np.pad(episodes.lengths[order], (0, 40)), moved(episodes.behavior_logp)
-    )
-    with np.errstate(invalid="ignore"):
-        assert_same(in_numpy(episodes, scores), in_numpy(other, jax.tree.map(moved, scores)), 1e-7)
-
-
-@given(seeds, st.sampled_from([1e-6, -3.0, 1e6]))
-def test_values_scale_with_rewards(seed, factor):
-    episodes, scores = log_with_ratios(seed)
-    plain = in_numpy(episodes, scores).value
-    scaled = (
-        replace(episodes, rewards=factor * episodes.rewards),
-        replace(scores, q=factor * scores.q, v=factor * scores.v),
-    )
-    for name, value in in_numpy(*scaled).value.items():
-        np.testing.assert_allclose(value / factor, plain[name], 1e-6, err_msg=name)
-
-
-def test_the_logging_policy_gets_its_mean_return():
-    episodes, scores = random_log(0, count=200, padding=0.0, spread=0)
-    zero = np.zeros_like(scores.logp)
-    for name, value in in_numpy(
-        episodes, ope.Scores(scores.logp, zero, zero, log_marginal=zero), 1.0
-    ).value.items():
-        np.testing.assert_allclose(value, episodes.rewards.sum(1).mean(), 0.05 if name == "magic" else 1e-9)
-
-
-def test_true_ratios_give_the_weighted_estimates_also_with_unfinished_episodes():
-    episodes, scores = random_log(0, count=80, weighted=True)
-    episodes = replace(episodes, terminated=np.arange(80) % 3 > 0)
-    scores = replace(scores, log_marginal=(scores.logp - episodes.behavior_logp).cumsum(-1))
-    found = in_numpy(episodes, scores, names=["mis", "mdr", "auto", "wpdis", "wdr"]).value
-    np.testing.assert_allclose(
-        [found["mis"], found["mdr"], found["auto"]], [found["wpdis"], *[found["wdr"]] * 2]
-    )
-
-
-def test_compiled_float32_agrees_and_hopeless_candidates_stay_apart():
-    episodes, scores = log_with_ratios(3, candidates=6, weighted=True)
-    episodes.behavior_logp[0, 0] = scores.logp[:5, 0, 0] = scores.log_marginal[:5, 0, 0] = -np.inf
-    scores.logp[2] += 40
-    scores.logp[3] = scores.log_marginal[3] = -np.inf
-    scores.logp[4, 1, 0] = np.nan
-    found = jax.device_get(ope.estimate(episodes, scores, gamma=0.9, estimators=NAMES))
-    exact = in_numpy(episodes, jax.tree.map(lambda x: x[:2], scores))
-    assert_same(jax.tree.map(lambda x: x[:2], found), exact, 1e-3)
-    for name in NAMES:
-        assert np.isfinite(found.value[name][2]) and np.isnan(found.value[name][4:]).all(), name
-        assert found.verdict[name][3] == ope.Verdict.NO_OVERLAP, name
-        assert found.verdict[name][5] == ope.Verdict.UNSUPPORTED, name
-
-
-def test_gradients_are_finite_and_ignore_padding():
-    episodes, scores = log_with_ratios(4, count=30, horizon=3, candidates=1)
-    scores.logp[0, 0, 0] = scores.log_marginal[0, 0, 0] = -np.inf
-
-    def total(s):
-        return sum(ope.estimate(episodes, s, gamma=0.9, estimators=NAMES).value.values())[0]
-
-    for leaf in jax.tree.leaves(jax.device_get(jax.jit(jax.grad(total))(scores))):
-        assert np.isfinite(leaf).all() and leaf.any() and not leaf[np.isnan(scores.q)].any()
 
 
 def test_missing_input_is_named():

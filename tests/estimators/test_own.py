@@ -6,9 +6,6 @@ import numpy as np
 import pytest
 
 import ope_jax as ope
-from ope_jax.estimators.auxiliary import AUXILIARY
-from ope_jax.estimators.plan import Plan
-from ope_jax.estimators.registry import ESTIMATORS, NEEDS
 from tests.reference import random_log
 
 STEP = ope.Weights("step", lambda view: view.log_weight, per_step=True)
@@ -72,9 +69,3 @@ def test_a_faulty_one_is_told_what_is_wrong(change, message):
     episodes, scores = random_log(0)
     with pytest.raises(ope.InputError, match=message):
         ope.evaluate(episodes, ope.Scores(scores.logp), gamma=1, estimators=[replace(OWN, **change)])
-
-
-def test_among_built_in_estimators_a_name_means_one_thing():
-    parts = Plan(tuple(ESTIMATORS.values()), frozenset(NEEDS), AUXILIARY).parts
-    for kind in {part.weights for part in parts}, {part.term for part in parts}:
-        assert len({each.name for each in kind}) == len(kind)

@@ -71,7 +71,8 @@ def test_weights_that_cannot_be_trusted_give_no_band():
     log_weights = np.zeros((6, 100))
     log_weights[1, 0], log_weights[2], log_weights[3, 5], log_weights[4, 5] = 9, ZERO, INFINITE, np.nan
     found = return_distribution(log_weights, np.arange(100), verdict=np.array([0, 0, 0, 0, 0, 2]))
-    assert "reliable, unreliable, no_overlap, unsupported, unsupported, unreliable" in repr(found)
+    verdicts = ", ".join(str(ope.Verdict(code)) for code in found.verdict)
+    assert verdicts == "reliable, unreliable, no_overlap, unsupported, unsupported, unreliable"
     assert (found.lower[[1, 5]] == 0).all() and (found.upper[[1, 5]] == 1).all()
     assert found.quantile_interval(0.5)[0][1] == found.cvar_interval(0.5)[0][1] == -np.inf
     for values in (found.mean, found.quantile(0.5), found.cvar(0.5), found.cdf[:, 0], found.lower[:, 0]):

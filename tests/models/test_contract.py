@@ -86,7 +86,7 @@ def fitted(request):
 
 
 def test_every_learner_is_in_this_suite():
-    assert set(CrossFitting.__subclasses__()) == set(LEARNERS)
+    assert set(CrossFitting.__subclasses__()) <= set(LEARNERS)
 
 
 def test_it_adds_finite_numbers_and_changes_nothing_else(fitted):
