@@ -153,7 +153,7 @@ class Batch:
 
     def block_size(self, basis: ActionBasis | None) -> int:
         return block_size(
-            Situations.of(self.steps), self.count * (basis.size if basis else self.scoring.choices or 1)
+            Situations.of(self.steps), self.count * (basis.cells if basis else self.scoring.choices or 1)
         )
 
     def choices(self, basis: ActionBasis | None = None) -> Choices:

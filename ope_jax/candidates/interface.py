@@ -64,7 +64,7 @@ class Choices(NamedTuple):
 
     logp: Array  # [K, ...] of the logged action
     uncovered: Array | None = None  # [K, ...] the probability of actions that the logger never takes there
-    expected: Array | None = None  # [K, B, F] the mean features of the candidate's own action
+    expected: Array | None = None  # [K, B, ...] the candidate's own action, by `ActionBasis.of_distribution`
 
 
 class Candidates(ABC):
@@ -107,6 +107,17 @@ class Candidates(ABC):
 
     def check(self, steps: Steps, place: Place, labels: Sequence[str], suspects: Sequence[int] = ()) -> None:
         """Refuse values that cannot be right. Checks that cost as much as the kernel wait for `suspects`."""
+        return
+
+    def act(self, situations: Situations, key: Array) -> Array:
+        """[K, B, ...] actions, each candidate's on its own observations [K, B, ...]. Only functions can.
+
+        All draw the same random numbers. The situations' actions give only a shape and type.
+        """
+        raise NotImplementedError
+
+    def raise_failures(self) -> None:
+        """What went wrong in compiled code, which could not raise it."""
         return
 
     def table(self) -> np.ndarray | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from operator import itemgetter
 from os import PathLike
 from typing import Any
 
@@ -127,6 +128,13 @@ class Policies(Candidates):
                 )
         return choices
 
+    def act(self, situations: Situations, key: Array) -> Array:
+        def draw(policy: Policy, observations: PyTree) -> Array:
+            chosen = distribution_of(policy, situations._replace(observations=observations), None)
+            return chosen.sample(seed=key).reshape(len(situations.actions), -1).astype(jnp.float32)
+
+        return _map_policies(draw, self, situations.observations)
+
 
 def _call(module: Policy, observations: PyTree) -> Any:
     return module(observations)
@@ -175,11 +183,12 @@ def _call_made(policies: Policies, trial: Situations) -> str:
     return f"It was called with one candidate's parameters{keys} and observations {seen}. {STACK_HINT}"
 
 
-def _map_policies(job: Callable[[Policy], PyTree], policies: Policies) -> PyTree:
-    """`job(policy)` for each candidate in turn, stacked, so that only one's activations are ever held."""
+def _map_policies(job: Callable[..., PyTree], policies: Policies, *own: PyTree) -> PyTree:
+    """`job(policy, *its part of own)` for each candidate in turn, stacked, so that only one's activations are held."""
     if isinstance(apply := policies.apply, tuple):
-        return jax.tree.map(lambda *results: jnp.stack(results), *map(job, apply))
-    return jax.lax.map(lambda params: job(partial(apply, params)), policies.params)
+        found = (job(policy, *jax.tree.map(itemgetter(k), own)) for k, policy in enumerate(apply))
+        return jax.tree.map(lambda *results: jnp.stack(results), *found)
+    return jax.lax.map(lambda one: job(partial(apply, one[0]), *one[1]), (policies.params, own))
 
 
 @jax.jit

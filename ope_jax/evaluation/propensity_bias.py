@@ -34,7 +34,8 @@ def check_balance(batch: Batch, gamma: float) -> Balance:
     )
     state = state[:, :: -(-state.shape[1] // MAX_INPUTS)]
     few = (choices or 0) <= MAX_ACTIONS
-    action = ActionBasis.fit(actions, choices).of_actions(actions)[:, 1:] if few else state[:, :0]
+    action = ActionBasis.fit(actions, choices).of_actions(actions) if few else state[:, :0]
+    action = action[:, 1:] if choices else np.hstack([action, action**2 / 2])
     returns = to_go(steps.rewards, episodic_discounts(steps, gamma))
     weights = steps.step_weights * gamma**steps.step / steps.step_weights[steps.starts].sum()
 

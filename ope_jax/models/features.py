@@ -28,6 +28,8 @@ class Column:
         labels = np.unique(flat) if flat.shape[1] == 1 and leaf.dtype.kind in "iu" else np.zeros(0)
         labels = labels if 2 < len(labels) <= MAX_CATEGORIES else labels[:0]
         varies = flat.max(0) != flat.min(0)
+        if leaf.ndim > 3:  # an image's pixels share a unit, or the rarest would count the most
+            std[:] = std.max()
         return cls(leaf.shape[1:], flat.mean(0, dtype=np.float64), np.where(varies, std, np.inf), labels)
 
     def __call__(self, leaf: np.ndarray) -> list[np.ndarray]:
@@ -73,6 +75,12 @@ def input_width(observations: PyTree) -> int:
 def steps_left(horizon: int, gamma: float) -> np.ndarray:
     """[H] the discounted number of steps from each step to the time limit."""
     return np.cumsum(gamma ** np.arange(horizon, dtype=np.float64))[::-1]
+
+
+def opening_features() -> np.ndarray:
+    """[H, 5] for a task with no time limit. Only the first few steps differ: a late step would stand in for the
+    way that the logging policy's episodes end."""
+    return np.exp(-np.arange(16)[:, None] / np.array([0.1, 1, 2, 3, 4])).astype(np.float32)
 
 
 def time_features(horizon: int, gamma: float) -> np.ndarray:

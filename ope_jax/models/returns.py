@@ -4,6 +4,13 @@ import numpy as np
 
 from ope_jax.core.steps import Steps
 
+LONGEST_RUN = 10  # times the longest logged episode: how far a model looks where no time limit shows
+
+
+def time_limit(steps: Steps) -> int | None:
+    """The length at which episodes are stopped, if the log shows one."""
+    return int(steps.lengths.max()) if steps.endings.shows_time_limit() else None
+
 
 def episodic_discounts(steps: Steps, gamma: float) -> np.ndarray:
     """[T] the weight of the next step's value: 0 at an episode's end.

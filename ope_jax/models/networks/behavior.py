@@ -18,9 +18,9 @@ from ope_jax.models.calibration import BINS, Forecast, calibration_remarks, cali
 from ope_jax.models.cross_fitting import fitting_rows, fold_steps, require_folds
 from ope_jax.models.features import StateCoder, input_width, time_features
 from ope_jax.models.interface import Annotator, Fitted, Remarks, Task
-from ope_jax.models.networks.ridge import fit_linear, linear_outputs
-from ope_jax.models.networks.trainer import Arrays, History, Objective, least_rounds, levelled, train
-from ope_jax.models.networks.trunk import Network, as_network, forward, initial_params
+from ope_jax.models.networks.ridge import fit_linear
+from ope_jax.models.networks.trainer import History, Objective, least_rounds, levelled, train
+from ope_jax.models.networks.trunk import Arrays, Network, as_network, forward, initial_params
 from ope_jax.models.returns import relative_weights
 from ope_jax.models.training import Training
 
@@ -85,8 +85,7 @@ CLONING = Objective(_examples, _loss, PRIOR)
 @partial(jax.jit, static_argnums=0)
 def _forecast(network: Network | None, params: PyTree, example: Arrays) -> tuple[Array, Array]:
     """The action's log-likelihood; and all probabilities [B, D, A], or else the action's quantile [B, D]."""
-    inputs = example["inputs"]
-    outputs = linear_outputs(params, inputs) if network is None else forward(network, params, inputs)
+    outputs = forward(network, params, example)
     if "available" in example:
         told = jnp.exp(_choice(outputs, example).log_probs())
     else:

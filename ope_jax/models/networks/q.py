@@ -6,29 +6,34 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ope_jax.candidates.action_basis import ActionBasis
 from ope_jax.candidates.batch import Batch
 from ope_jax.candidates.interface import Choices
 from ope_jax.candidates.scores import broken_finding, is_broken
-from ope_jax.core.arrays import Array, PyTree, namespace
+from ope_jax.core.arrays import Array, PyTree
 from ope_jax.core.blockwise import blockwise, take_rows
 from ope_jax.core.errors import InputError
 from ope_jax.core.findings import Finding
+from ope_jax.core.steps import Steps
+from ope_jax.models.action_limit import action_limit
 from ope_jax.models.cross_fitting import fitting_rows, fold_steps, require_folds
-from ope_jax.models.features import StateCoder, input_width, time_features
+from ope_jax.models.features import StateCoder, input_width, opening_features, time_features
 from ope_jax.models.interface import Remarks, Task
 from ope_jax.models.networks import convergence
-from ope_jax.models.networks.retrace import RETRACE, q_of, reach
-from ope_jax.models.networks.ridge import Linear, fit_linear, linear_outputs
+from ope_jax.models.networks.retrace import RETRACE, q_of, reach, v_of
+from ope_jax.models.networks.ridge import Linear, fit_linear
 from ope_jax.models.networks.targets import Timeline, ValueNormaliser, require_continuable, with_final_steps
 from ope_jax.models.networks.trainer import WINDOW, History, least_rounds, train
-from ope_jax.models.networks.trunk import Network, as_network, forward, initial_params
+from ope_jax.models.networks.trunk import Arrays, Network, as_network, forward, initial_params
 from ope_jax.models.products import action_ratios
+from ope_jax.models.returns import time_limit
 from ope_jax.models.training import Training
 
 LINEAR_BLOCKS = 4
+MANY_STEPS = 2**14
 MOST_OVERLAP = 0.5
 
 
@@ -63,17 +68,11 @@ class NetworkQ:
         steps, better = batch.steps, self.linear.better
 
         def in_block(fold: int, at: np.ndarray) -> PyTree:
-            choices, inputs = (
-                batch.choose(at, self.basis),
-                self.coder(take_rows(steps.observations, at), steps.step[at]),
-            )
-            taken = self.basis.of_actions(np.asarray(steps.actions)[at])
-            both = np.asarray(
-                _q_and_v(self.network, self.params[fold], inputs, taken, choices.expected), float
-            )
+            choices = batch.choose(at, self.basis)
+            example = _example(steps, at, self.coder, self.basis, choices.expected)
+            both = np.asarray(_q_and_v(self.network, self.params[fold], example), float)
             if better.any():
-                outputs = linear_outputs(self.linear.weights[fold][:, better], inputs)
-                both[:, better] = _read_heads(outputs, taken, np.asarray(choices.expected)[better])
+                both[:, better] = np.asarray(_q_and_v(None, self.linear.weights[fold], example))[:, better]
             both[:, self.failed] = np.nan
             return choices._replace(expected=None), *(
                 self.normaliser.at(steps.step[at]) + self.normaliser.scale * both
@@ -82,13 +81,33 @@ class NetworkQ:
         return blockwise(in_block, folds, batch.block_size(self.basis), len(steps.rewards), batch.score_type)
 
 
+def _example(steps: Steps, at: np.ndarray, coder: StateCoder, basis: ActionBasis, expected: Any) -> Arrays:
+    """What the network reads at the positions `at`, where the candidates' own actions are `expected` [K, B, ...]."""
+    logged, own = ("taken", "expected") if basis.choices else ("action", "draws")
+    return {
+        "inputs": coder(take_rows(steps.observations, at), steps.step[at]),
+        logged: basis.of_actions(np.asarray(steps.actions)[at]),
+        own: np.ascontiguousarray(np.asarray(expected).swapaxes(0, 1)),
+    }
+
+
 @partial(jax.jit, static_argnums=0)
-def _q_and_v(network: Network, params: PyTree, inputs: Array, taken: Array, expected: Array) -> Array:
-    return _read_heads(forward(network, params, inputs), taken, expected)
+def _q_and_v(network: Network | None, params: PyTree, example: Arrays) -> Array:
+    outputs = forward(network, params, example)
+    return jnp.stack([q_of(outputs, example).T, v_of(outputs, example).T])
 
 
-def _read_heads(outputs: Array, taken: Array, expected: Array) -> Array:
-    return namespace(outputs).stack([q_of(outputs, taken).T, (outputs.swapaxes(0, 1) * expected).sum(-1)])
+def action_basis(batch: Batch) -> ActionBasis:
+    steps, choices = batch.steps, batch.scoring.choices
+    # Opposite pairs of draws are exact where Q is linear. More would cost more than they add in a large log.
+    draws = (
+        (16 if len(steps.rewards) <= MANY_STEPS else 2)
+        if any(kind.sampled for kind in batch.scoring.kinds)
+        else 1
+    )
+    return ActionBasis.fit(
+        np.asarray(steps.actions), choices, None if choices else action_limit(steps), draws
+    )
 
 
 def fit_network_q(batch: Batch, task: Task, settings: Training, start: NetworkQ | None = None) -> NetworkQ:
@@ -97,14 +116,14 @@ def fit_network_q(batch: Batch, task: Task, settings: Training, start: NetworkQ 
     require_folds(steps, task.seed, "Q")
     if task.continuing:
         require_continuable(batch, task)
-    basis = start.basis if start else ActionBasis.fit(np.asarray(steps.actions), batch.scoring.choices)
-    horizon = 1 if task.continuing else int(steps.lengths.max())
+    horizon = None if task.continuing else time_limit(steps)
+    basis = start.basis if start else action_basis(batch)
     batch = batch.take(
-        fitting_rows(steps, input_width(steps.observations) + (count + 1) * (basis.size + 2), task.seed)
+        fitting_rows(steps, input_width(steps.observations) + (count + 1) * (basis.cells + 2), task.seed)
     )
     steps = batch.steps
     line = Timeline.of(steps, task.gamma, task.continuing, horizon)
-    times = time_features(horizon, task.gamma)
+    times = time_features(horizon or 1, task.gamma) if horizon or task.continuing else opening_features()
     coder = (
         replace(start.coder, time_features=times) if start else StateCoder.fit(line.steps.observations, times)
     )
@@ -113,7 +132,10 @@ def fit_network_q(batch: Batch, task: Task, settings: Training, start: NetworkQ 
     usable = np.asarray(~bad.any(0))
 
     network = start.network if start else as_network(settings.network)
-    params = start.params if start else initial_params(network, coder.width, count, basis.size, task.seed)
+    outputs, actions = (basis.size, 0) if basis.choices else (1, basis.size)
+    params = (
+        start.params if start else initial_params(network, coder.width, count, outputs, task.seed, actions)
+    )
     crossing = line.span / reach(data["ratio"], line.discounts.mean())
     least = np.maximum(convergence.SWEEPS * crossing, least_rounds(steps))
     rule = partial(convergence.settled, convergence.WARM_ROUNDS if start else least)
@@ -153,9 +175,10 @@ def _training_data(
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """What `RETRACE` reads, and [T, K] where candidates gave no number. Those are blanked out whole."""
     steps = line.steps
-    logp, expected = (np.ascontiguousarray(np.asarray(x).swapaxes(0, 1)) for x in batch.choices(basis)[::2])
-    bad = is_broken(logp) | ~np.isfinite(expected.sum(-1))
-    logp[:, bad.any(0)], expected[:, bad.any(0)] = -np.inf, 0
+    logp, _, expected = batch.choices(replace(basis, draws=min(basis.draws, 2)))
+    logp, expected = np.ascontiguousarray(logp.T), np.asarray(expected)
+    bad = is_broken(logp) | ~np.isfinite(expected.reshape(*expected.shape[:2], -1).sum(-1)).T
+    logp[:, bad.any(0)], expected[bad.any(0)] = -np.inf, 0
     ratios = action_ratios(logp, steps, batch.scoring.choices is not None) * line.real[:, None]
     # A smoothed candidate's V is that of its exact action. Where its kernel is about the logging policy, targets
     # would follow all the logged actions in full, and diverge; so the farther ones count for less.
@@ -163,14 +186,8 @@ def _training_data(
     ratios[:, near] *= np.exp(logp[:, near] - logp[:, near].max(0))
     limits = (line.value_range() - normaliser.at(steps.step)[:, None]) / normaliser.scale
     facts = np.column_stack([normaliser.rewards(line), line.discounts, line.weights, limits])
-    data = {
-        "inputs": coder(steps.observations, steps.step),
-        "taken": basis.of_actions(np.asarray(steps.actions)),
-        "expected": expected,
-        "ratio": ratios,
-        "facts": facts.astype(np.float32),
-    }
-    return data, bad
+    example = _example(steps, np.arange(len(logp)), coder, basis, expected)
+    return example | {"ratio": ratios, "facts": facts.astype(np.float32)}, bad
 
 
 def _which(flags: np.ndarray) -> list[int]:

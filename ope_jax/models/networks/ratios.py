@@ -19,8 +19,8 @@ from ope_jax.core.findings import MODEL, Finding, Verdict
 from ope_jax.models.cross_fitting import fitting_rows, fold_steps
 from ope_jax.models.features import StateCoder, input_width, time_features
 from ope_jax.models.interface import Remarks, Task
-from ope_jax.models.networks.trainer import Arrays, History, Objective, train
-from ope_jax.models.networks.trunk import Network, as_network, initial_params, predict
+from ope_jax.models.networks.trainer import History, Objective, train
+from ope_jax.models.networks.trunk import Arrays, Network, as_network, initial_params, predict
 from ope_jax.models.products import action_ratios, log_ratios
 from ope_jax.models.returns import relative_weights
 from ope_jax.models.training import Training
@@ -82,7 +82,7 @@ class StateRatios:
         def in_block(fold: int, at: np.ndarray) -> np.ndarray:
             inputs = self.coder(take_rows(steps.observations, at), steps.step[at])
             return np.minimum(
-                np.asarray(predict(self.network, self.params[fold], inputs))[..., 0].T, MOST_LOG
+                np.asarray(predict(self.network, self.params[fold], {"inputs": inputs}))[..., 0].T, MOST_LOG
             )
 
         later = [rows[steps.step[rows] > 0] for rows in fold_steps(steps, self.seed)]

@@ -7,15 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from ope_jax.core.arrays import Array
-from ope_jax.models.networks.trainer import WINDOW, Arrays, Objective
+from ope_jax.models.networks.trainer import WINDOW, Objective
+from ope_jax.models.networks.trunk import Arrays
 
 TRACE_DECAY = 0.9
+LOOKAHEAD = 8  # steps whose targets are worked out together
 LEAST_WEIGHT, MOST_WEIGHT = 0.05, 10.0
 
 
-def q_of(outputs: Array, taken: Array) -> Array:
-    """[..., K] from the heads' outputs [..., K, F] and an action's features [..., F]."""
-    return (outputs * taken[..., None, :]).sum(-1)
+def q_of(outputs: Array, example: Arrays) -> Array:
+    """[..., K] of the logged action, from the heads' outputs [..., K, F]."""
+    return outputs[..., 0] if "action" in example else (outputs * example["taken"][..., None, :]).sum(-1)
+
+
+def v_of(outputs: Array, example: Arrays) -> Array:
+    return outputs[..., 1] if "action" in example else (outputs * example["expected"]).sum(-1)
 
 
 def traces(ratio: Array) -> Array:
@@ -25,12 +31,16 @@ def traces(ratio: Array) -> Array:
 def reach(ratio: np.ndarray, discount: float) -> np.ndarray:
     """[K] about how many steps a round's targets look ahead, from the ratios [T, K]."""
     onward = discount * traces(ratio).mean(0)
-    return np.mean([(1 - onward**left) / (1 - onward) for left in range(1, WINDOW + 1)], 0)
+    return (
+        WINDOW
+        / LOOKAHEAD
+        * np.mean([(1 - onward**left) / (1 - onward) for left in range(1, LOOKAHEAD + 1)], 0)
+    )
 
 
 def _examples(outputs: Array, window: Arrays) -> tuple[Arrays, Arrays]:
     """target_t = r_t + gamma (V_t+1 + c_t+1 (target_t+1 - Q_t+1)), with c = lambda min(1, rho)."""
-    q, v = q_of(outputs, window["taken"]), (outputs * window["expected"]).sum(-1)
+    q, v = q_of(outputs, window), v_of(outputs, window)
     reward, discount, weight, low, high = (window["facts"][..., i, None] for i in range(5))
     # No return lies outside these limits. Q moves with V, or their errors would no longer cancel in a trace.
     bounded = jnp.clip(v, low, high)
@@ -47,12 +57,12 @@ def _examples(outputs: Array, window: Arrays) -> tuple[Arrays, Arrays]:
     weight = (weight * (LEAST_WEIGHT + jnp.minimum(window["ratio"], MOST_WEIGHT)))[:-1]
     gap = target - q[:-1]
     watched = {"loss": (weight * gap**2).mean(0), "gap": (weight * gap).mean(0), "value": v[0]}
-    given = {name: window[name][:-1] for name in ("inputs", "taken")}
+    given = {name: window[name][:-1] for name in window.keys() & {"inputs", "taken", "action"}}
     return given | {"target": target, "weight": weight}, watched
 
 
 def _loss(outputs: Array, example: Arrays) -> Array:
-    return example["weight"] * (q_of(outputs, example["taken"]) - example["target"]) ** 2
+    return example["weight"] * (q_of(outputs, example) - example["target"]) ** 2
 
 
-RETRACE = Objective(_examples, _loss, prior=2.0, squared=True)
+RETRACE = Objective(_examples, _loss, prior=2.0, squared=True, window=LOOKAHEAD)

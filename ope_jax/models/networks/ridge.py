@@ -10,8 +10,8 @@ from scipy.optimize import minimize
 
 from ope_jax.core import budgets
 from ope_jax.core.arrays import Array, PyTree
-from ope_jax.models.networks.trainer import Arrays, Objective
-from ope_jax.models.networks.trunk import Network, forward
+from ope_jax.models.networks.trainer import Objective
+from ope_jax.models.networks.trunk import Arrays, Network, forward
 
 BLOCK = 2048  # steps at once, so that one compilation serves any log
 PENALTIES = 1e6, 3000.0, 500.0, 100.0, 20.0, 4.0, 1.0  # in steps of data; the first leaves a constant
@@ -22,12 +22,6 @@ MAX_WEIGHTS = 2**20  # a larger model has no weights on the inputs
 class Linear(NamedTuple):
     weights: list[np.ndarray]  # for each fold, [inputs + 1, K, F]
     better: np.ndarray  # [K] whether it beats that head of the network
-
-
-def linear_outputs(weights: Array, inputs: Array) -> Array:
-    """[B, K, F]."""
-    flat = weights.reshape(len(weights), -1)
-    return (inputs[:, : len(flat) - 1] @ flat[:-1] + flat[-1]).reshape(-1, *weights.shape[1:])
 
 
 def fit_linear(
@@ -54,7 +48,8 @@ def fit_linear(
 
     held = [examples(fitted, rows) for fitted, rows in zip(params, folds, strict=True)]
     fitting = [examples(fitted, rows) for fitted, rows in zip(params, folds[::-1], strict=True)]
-    shape = (inputs * (inputs * np.prod(heads) <= MAX_WEIGHTS) + 1, *heads)
+    actions = data["action"].shape[1] if "action" in data else 0
+    shape = (actions + inputs * (inputs * np.prod(heads) <= MAX_WEIGHTS) + 1, *heads)
     weights = best = np.zeros((len(folds), *shape), np.float32)
     least = np.full(heads[0], np.inf)
     for penalty in PENALTIES:
@@ -100,7 +95,7 @@ def _examples(
     objective: Objective, network: Network, params: PyTree, window: Arrays, real: Array
 ) -> tuple[Arrays, Array]:
     """With no weight on padding or where the network diverged; and the network's own loss [K]."""
-    outputs = forward(network, params, window["inputs"])
+    outputs = forward(network, params, window)
     outputs = jnp.where(jnp.abs(outputs) < 1e6, outputs, 0)
     examples = jax.tree.map(
         lambda x: x[:, 0], objective.examples(*jax.tree.map(lambda x: x[:, None], (outputs, window)))[0]
@@ -111,7 +106,5 @@ def _examples(
 
 @partial(jax.jit, static_argnums=0)
 def _loss_and_gradient(objective: Objective, weights: Array, example: Arrays) -> tuple[Array, Array]:
-    losses, pull = jax.vjp(
-        lambda w: objective.loss(linear_outputs(w, example["inputs"]), example).sum(0), weights
-    )
+    losses, pull = jax.vjp(lambda w: objective.loss(forward(None, w, example), example).sum(0), weights)
     return losses, pull(jnp.ones_like(losses))[0]

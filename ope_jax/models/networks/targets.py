@@ -11,7 +11,7 @@ from ope_jax.core.errors import InputError
 from ope_jax.core.steps import Steps
 from ope_jax.models.features import steps_left
 from ope_jax.models.interface import Task
-from ope_jax.models.returns import episodic_discounts, relative_weights, to_go
+from ope_jax.models.returns import LONGEST_RUN, episodic_discounts, relative_weights, to_go
 
 
 def require_continuable(batch: Batch, task: Task) -> None:
@@ -56,10 +56,10 @@ class Timeline:
     real: np.ndarray  # [T] false on a final observation, which has a value but no reward
     gamma: float
     continuing: bool
-    horizon: int  # 1 if continuing, where the step means nothing
+    horizon: int | None  # the time limit, if there is one
 
     @classmethod
-    def of(cls, steps: Steps, gamma: float, continuing: bool, horizon: int) -> "Timeline":
+    def of(cls, steps: Steps, gamma: float, continuing: bool, horizon: int | None) -> "Timeline":
         if not continuing:
             return cls(steps, episodic_discounts(steps, gamma), steps.step >= 0, gamma, False, horizon)
         steps, real = with_final_steps(steps)
@@ -80,7 +80,10 @@ class Timeline:
 
     def value_range(self) -> np.ndarray:
         """[T, 2] the least and greatest return that the logged rewards could add up to from each step."""
-        left = np.array([1 / (1 - self.gamma)]) if self.continuing else steps_left(self.horizon, self.gamma)
+        endless = np.array(
+            [1 / max(1 - self.gamma, 1 / LONGEST_RUN / self.steps.lengths.max() * (not self.continuing))]
+        )
+        left = steps_left(self.horizon, self.gamma) if self.horizon else endless
         extremes = np.array([min(self.steps.rewards.min(), 0), max(self.steps.rewards.max(), 0)], np.float64)
         return left.take(self.steps.step, mode="clip")[:, None] * extremes
 
@@ -95,7 +98,8 @@ class ValueNormaliser:
     @classmethod
     def fit(cls, line: Timeline) -> "ValueNormaliser":
         """The baseline is the logging policy's value as a smooth function of the step alone, by LSTD."""
-        shapes = [np.ones(line.horizon), steps_left(line.horizon, line.gamma), np.arange(line.horizon)]
+        horizon = line.horizon or 1
+        shapes = [np.ones(horizon), steps_left(horizon, line.gamma), np.arange(horizon)]
         basis = np.linalg.qr(np.stack(shapes[: 2 if line.gamma == 1 else 3], 1))[0]
         now = basis.take(line.steps.step, 0, mode="clip")
         change, weighted = now - line.discounts[:, None] * np.roll(now, -1, 0), now.T * line.weights

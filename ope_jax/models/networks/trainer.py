@@ -21,7 +21,8 @@ from ope_jax.core import budgets
 from ope_jax.core.arrays import Array, PyTree
 from ope_jax.core.steps import Steps
 from ope_jax.models.cross_fitting import FOLDS, fold_steps
-from ope_jax.models.networks.trunk import Network, as_network, forward, squared_size
+from ope_jax.models.networks.soap import scale_by_soap
+from ope_jax.models.networks.trunk import Arrays, Network, as_network, forward, squared_size
 from ope_jax.models.training import Training
 
 WINDOW = 32
@@ -32,20 +33,19 @@ COOLING = 48  # rounds, plus a share of those that went before
 NOISE_FLOOR = 1e-3
 SHRINK = 0.9
 TIGHTEN, LOOSEN, MOST_STRICT = 1.4, 0.95, 200.0  # factors on a task's prior
-ADAM = optax.adam(3e-3, b2=0.99)
-
-Arrays = dict[str, Array]
+OPTIMIZER = optax.chain(scale_by_soap(), optax.add_decayed_weights(0.1), optax.scale(-3e-3))
 
 
 class Objective(NamedTuple):
-    """What to learn. Arrays lead with [WINDOW + 1, windows]; outputs end with [K, F]."""
+    """What to learn. Arrays lead with [window + 1, windows]; outputs end with [K, F]."""
 
-    # From outputs and windows: WINDOW examples, each with "inputs"; and [windows, K] numbers to watch.
+    # From outputs and windows: `window` examples, each with "inputs"; and [windows, K] numbers to watch.
     examples: Callable[[Array, Arrays], tuple[Arrays, Arrays]]
     loss: Callable[[Array, Arrays], Array]  # [..., K] from the outputs and examples
     prior: float  # the weight of the penalty on the parameters, in steps of data
     first: int = 0  # the place in a window of the first example
     squared: bool = False  # the loss is a squared error, to be judged against each head's own noise
+    window: int = WINDOW  # divides WINDOW: targets are worked out afresh after this many updates
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def train(
 
     The rate stays full until all of `settled` is true, and then falls to 0. Only `heads` [K] are trained.
     """
-    network, optimizer = as_network(settings.network), settings.optimizer or ADAM
+    network, optimizer = as_network(settings.network), settings.optimizer or OPTIMIZER
     heads = np.ones(params[0]["own"].shape[1], bool) if heads is None else heads
     shares = (heads / max(heads.sum(), 1)).astype(np.float32)
     penalty, strictness = objective.prior * FOLDS / len(steps.rewards), np.ones(FOLDS)
@@ -166,36 +166,53 @@ def _round(
     rate: Array,
     shares: Array,
 ) -> tuple[PyTree, tuple[Arrays, Arrays], Array]:
-    length, total, _ = batch["inputs"].shape
+    total, size = batch["inputs"].shape[1], objective.window
     count = total * 4 // 5
-    outputs = forward(network, state[0], batch["inputs"].reshape(length * total, -1))
-    outputs = outputs.reshape(length, total, *outputs.shape[1:])
-    examples, watched = objective.examples(outputs, batch)
-    fitted = {name: x[:count].mean(0) for name, x in watched.items()}
-    held_out = {name: x[count:].mean(0) for name, x in watched.items()}
-    if objective.squared:  # which also keeps a diverging head from drowning the others
-        shares = shares / (jnp.maximum(fitted["loss"], held_out["loss"]) + NOISE_FLOOR)
 
-    def loss(params: PyTree, example: Arrays) -> Array:
-        losses = objective.loss(forward(network, params, example["inputs"]), example)
-        return jnp.sum(losses.mean(0) * shares) + penalty * squared_size(params)
+    def stretch(state: PyTree, start: Array) -> tuple[PyTree, PyTree]:
+        window = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size + 1), batch)
+        outputs = forward(network, state[0], jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), window))
+        outputs = outputs.reshape(size + 1, total, *outputs.shape[1:])
+        examples, watched = objective.examples(outputs, window)
+        fitted = {name: x[:count].mean(0) for name, x in watched.items()}
+        held_out = {name: x[count:].mean(0) for name, x in watched.items()}
+        # A squared error is judged against its own size, which also keeps a diverging head from drowning the others.
+        scales = (
+            shares / (jnp.maximum(fitted["loss"], held_out["loss"]) + NOISE_FLOOR)
+            if objective.squared
+            else shares
+        )
 
-    def update(state: PyTree, example: Arrays) -> tuple[PyTree, None]:
-        params, moments = state
-        changes, moments = optimizer.update(jax.grad(loss)(params, example), moments, params)
-        return (optax.apply_updates(params, jax.tree.map(lambda x: rate * x, changes)), moments), None
+        def loss(params: PyTree, example: Arrays) -> Array:
+            losses = objective.loss(forward(network, params, example), example)
+            return jnp.sum(losses.mean(0) * scales) + penalty * squared_size(params)
 
-    # Each update takes one step from every window, staggered so that it sees all places in a window.
-    staggered = (np.arange(WINDOW)[:, None] + np.arange(count)) % WINDOW * total + np.arange(count)
-    minibatches = jax.tree.map(lambda x: x.reshape(WINDOW * total, *x.shape[2:])[staggered], examples)
-    overfit = _overfits(objective, outputs[objective.first :][:WINDOW], examples, shares, count)
-    return jax.lax.scan(update, state, minibatches)[0], (fitted, held_out), overfit
+        def update(state: PyTree, example: Arrays) -> tuple[PyTree, None]:
+            params, moments = state
+            changes, moments = optimizer.update(jax.grad(loss)(params, example), moments, params)
+            return (optax.apply_updates(params, jax.tree.map(lambda x: rate * x, changes)), moments), None
+
+        # Each update takes one step from every window, staggered so that it sees all places in a window.
+        staggered = (np.arange(size)[:, None] + np.arange(count)) % size * total + np.arange(count)
+        minibatches = jax.tree.map(lambda x: x.reshape(size * total, *x.shape[2:])[staggered], examples)
+        gains = _shrinking_gains(objective, outputs[objective.first :][:size], examples) @ scales
+        return jax.lax.scan(update, state, minibatches)[0], (fitted, held_out, gains)
+
+    state, (*watched, gains) = jax.lax.scan(stretch, state, jnp.arange(0, WINDOW, size))
+    # Only the first stretch opens episodes.
+    fitted, held_out = (
+        {name: x[0] if name == "value" else x.mean(0) for name, x in side.items()} for side in watched
+    )
+    return state, (fitted, held_out), _overfits(*jnp.split(gains.mean(0), [count]))
 
 
-def _overfits(objective: Objective, outputs: Array, examples: Arrays, shares: Array, count: int) -> Array:
-    """Whether shrinking the outputs would clearly help the held-out windows, those past the first `count`."""
+def _shrinking_gains(objective: Objective, outputs: Array, examples: Arrays) -> Array:
+    """[windows, K]."""
     loss = jax.vmap(objective.loss)
-    gains = ((loss(outputs, examples) - loss(SHRINK * outputs, examples)).mean(0) * shares).sum(-1)
-    fitted, held = gains[:count], gains[count:]
+    return (loss(outputs, examples) - loss(SHRINK * outputs, examples)).mean(0)
+
+
+def _overfits(fitted: Array, held: Array) -> Array:
+    """Whether shrinking the outputs would clearly help the held-out windows."""
     # The optimiser's own noise makes shrinking help on all windows alike.
     return held.mean() - jnp.maximum(fitted.mean(), 0) > 2 * held.std() / len(held) ** 0.5

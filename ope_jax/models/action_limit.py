@@ -1,0 +1,51 @@
+"""Finding where a task clips its continuous actions. Logs often hold them unclipped, and do not say."""
+
+import jax
+import numpy as np
+
+from ope_jax.core.steps import Steps
+
+ROWS, FEATURES, MOST_INPUTS = 6000, 96, 128
+LEVELS = np.linspace(0.05, 1, 40)
+EVIDENCE = 50.0  # in log-likelihood, to believe in a limit at all
+USUAL, USUAL_SHARE = 1.0, 0.7  # the usual limit is taken if it explains this much of what the best one does
+
+
+def action_limit(steps: Steps) -> float | None:
+    """The size past which an action does no more, by regressing what follows on the clipped action."""
+    going = steps.where(np.argsort(steps.ids))  # in an order that ignores the log's
+    going = going[steps.step[going] + 1 < steps.lengths[steps.episode[going]]]
+    at = going[:: max(1, len(going) // ROWS)]
+    if len(at) < 5 * FEATURES:
+        return None
+    now, later = (
+        np.hstack([x[rows].reshape(len(at), -1) for x in jax.tree.leaves(steps.observations)], dtype=float)
+        for rows in (at, at + 1)
+    )
+    thinned = slice(None, None, -(-now.shape[1] // MOST_INPUTS))
+    state, effects = (
+        _standard(now[:, thinned]),
+        np.column_stack([(later - now)[:, thinned], steps.rewards[at]]),
+    )
+    mixing = np.random.default_rng(0).normal(size=(state.shape[1] + 1, FEATURES))
+    curves = np.tanh(state @ mixing[1:] / state.shape[1] ** 0.5 + mixing[0])
+    known = np.linalg.qr(np.column_stack([np.ones(len(at)), state, curves]))[0]
+    effects, actions = _standard(effects), np.asarray(steps.actions)[at].reshape(len(at), -1).astype(float)
+    effects -= known @ (known.T @ effects)
+
+    def misfit(limit: float) -> float:
+        felt = actions.clip(-limit, limit)
+        felt -= known @ (known.T @ felt)
+        slopes = np.linalg.lstsq(felt.T @ felt, cross := felt.T @ effects)[0]
+        left = effects.var(0) - (slopes * cross).sum(0) / len(at)
+        return len(at) / 2 * np.log(np.maximum(left, 1e-6)).sum()
+
+    limits = np.append(np.quantile(np.abs(actions), LEVELS), USUAL)
+    gains = misfit(np.inf) - np.array([misfit(limit) for limit in limits])
+    if gains.max() < EVIDENCE:
+        return None
+    return USUAL if gains[-1] > USUAL_SHARE * gains.max() else float(limits[gains.argmax()])
+
+
+def _standard(x: np.ndarray) -> np.ndarray:
+    return (x - x.mean(0)) / np.where(np.ptp(x, 0) > 0, x.std(0), 1)
