@@ -44,6 +44,7 @@ RESAMPLE_TILE_CELLS = 2**24  # resamples x episodes in a tile
 RESAMPLE_PASS_CELLS = 2**22  # resamples x candidates x steps in a pass
 
 # Fitting
+FITTING_THREADS = 4
 SAMPLE_STEPS, SAMPLE_BYTES = 2**21, 2**28  # of a stream, to fit on
 FIT_CELLS = 2**26  # held for one fit
 ROUND_CELLS = 2**23  # in a round of training

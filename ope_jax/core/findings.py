@@ -37,9 +37,9 @@ class Finding:
 
     reason: str  # whole sentences: the cause, then what to do
     verdict: Verdict = Verdict.RELIABLE  # the best verdict still possible
-    # Which estimates it limits: those that use the weights, Q, or marginal ratios; `dm` alone; or all,
-    # and with "returns" the logging policy's own value too.
-    about: Literal["weights", "model", "marginal", "dm", "all", "returns"] = "all"
+    # Which estimates it limits: those that use the weights, Q, or marginal ratios; `dm` alone; the estimate
+    # `model` alone, as "guess"; or all, and with "returns" the logging policy's own value too.
+    about: Literal["weights", "model", "marginal", "dm", "guess", "all", "returns"] = "all"
     candidate: int | None = None  # None: every candidate
     rests_on: str | None = None  # what those estimates then rest on; once that is assumed, it limits nothing
 

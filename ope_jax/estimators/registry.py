@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from ope_jax.core.arrays import Array
 from ope_jax.core.episodes import require_shape
 from ope_jax.core.errors import InputError, suggest
+from ope_jax.core.findings import MODEL
 from ope_jax.estimators.auto import AUTO
 from ope_jax.estimators.auxiliary import AUXILIARY
 from ope_jax.estimators.block import View
@@ -69,7 +70,7 @@ def _resolve(wanted: str | Estimator) -> Estimator:
 @lru_cache(256)  # the same object each time, so that it is compiled once
 def _adopt(own: Estimator) -> Estimator:
     """The user's, with names for its weights and terms that nothing else has: sums are kept by name."""
-    if own.name in (*ESTIMATORS, *(each.name for each in AUXILIARY)):
+    if own.name in (*ESTIMATORS, MODEL, *(each.name for each in AUXILIARY)):
         raise InputError(f"The name {own.name!r} is taken: give your estimator another.")
     parts = own.parts if isinstance(own.parts, Sequence) else ()
     if not parts or not all(isinstance(part, WeightedMean) for part in parts):

@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from ope_jax.core.findings import MODEL
 from ope_jax.estimators.auxiliary import EXCESS_RATIO, LOGGED, MODEL_GAP
+from ope_jax.estimators.doubly_robust import WDR
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.importance import WPDIS
 from ope_jax.estimators.plan import Plan
@@ -25,8 +27,17 @@ class Agenda(NamedTuple):
         return [self.by_weights] * len(self.preferred) if self.by_weights else self.preferred
 
 
-def wanted_estimators(given: Iterable[str | Estimator] | None) -> tuple[Estimator, ...] | None:
-    return None if given is None else choose_estimators(given, NEEDS)
+def wanted_estimators(
+    given: Iterable[str | Estimator] | None,
+) -> tuple[tuple[Estimator, ...] | None, list[str] | None]:
+    """Those that go through the kernel, which `model` does not; and the names of all."""
+    if given is None:
+        return None, None
+    listed = [given] if isinstance(given, str | Estimator) else list(given)
+    wanted = choose_estimators(
+        [WDR] if listed == [MODEL] else [each for each in listed if each != MODEL], NEEDS
+    )
+    return wanted, [each.name for each in wanted] + [MODEL] * (MODEL in listed)
 
 
 def wants_marginal(wanted: tuple[Estimator, ...] | None) -> bool:

@@ -75,7 +75,7 @@ def evaluate(
     'new'
     """
     check_gamma(gamma)
-    wanted = wanted_estimators(estimators)
+    wanted, named = wanted_estimators(estimators)
     task = Task(float(gamma), continuing, seed, wants_progress(progress), wants_marginal(wanted))
     bounds = Bounds(
         check_bounds("reward_bounds", reward_bounds), check_bounds("return_bounds", return_bounds)
@@ -85,7 +85,10 @@ def evaluate(
     )
 
     batches = as_batches(log, candidates, all_hosts)
-    names, learners = candidate_names(names, batches.first), choose_learners(batches.first, task, q, behavior)
+    names, learners = (
+        candidate_names(names, batches.first),
+        choose_learners(batches.first, task, q, behavior, named),
+    )
     checked = check_and_count(batches, request, fitting=any(learners))
     models = fit_models(checked.sample, learners, task)
     scored = score_batches(checked, models)

@@ -27,6 +27,7 @@ from ope_jax.inference.diagnostics import coverage_findings, model_findings, wei
 from ope_jax.inference.estimates import Conclusion, Reduced, conclude
 from ope_jax.inference.evidence import Evidence, Sample, join_samples
 from ope_jax.inference.headlines import settle_headlines
+from ope_jax.inference.model_estimate import with_model_estimate
 from ope_jax.pure.estimate import reduce_plan
 
 MARGINAL = unassumed(
@@ -44,6 +45,8 @@ def explain(reduction: Reduction, agenda: Agenda, names: list[str]) -> Evidence:
         if headlines != evidence.headlines:
             covariance = as_covariance(reduction.products_for(headlines), evidence.units)
             evidence = replace(settled, headlines=headlines, covariance=covariance)
+    if values := log.models.remarks.values:
+        evidence = with_model_estimate(evidence, request.merge_hosts(dict(values), lambda first, _: first))
     limits, notes = return_limits(log)
     evidence = replace(evidence, notes=[*evidence.notes, *notes])
     if limits and (margins := reduction.episodes.margins) is not None:

@@ -65,7 +65,8 @@ def coverage_findings(
             + " Or, if the probabilities were rounded, give them more digits."
             * bool(rounded[k]),
             Verdict.UNRELIABLE,
-            candidate=k,
+            "weights",
+            k,
         )
         for k in np.flatnonzero(side < 0).tolist()
     ]

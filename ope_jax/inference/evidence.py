@@ -82,6 +82,11 @@ class Evidence:
 
     def concerns(self, finding: Finding, name: str, k: int | slice) -> bool | np.ndarray:
         """Whether the finding is about this estimator, for the candidates `k`."""
+        if (
+            name == MODEL or finding.about == "guess"
+        ):  # it uses no weights, but needs the actions to have been tried
+            untried = finding.about == "weights" and finding.verdict == Verdict.UNSUPPORTED
+            return name == MODEL and (untried or finding.about in ("guess", "all", "returns"))
         if finding.about == "marginal" and name in self.shares:  # only where such a component is in use
             return np.any(
                 [x[k] > 0 for each, x in self.shares[name].items() if "log_marginal" in self.needs[each]], 0
@@ -98,7 +103,10 @@ class Evidence:
         """The best verdict that the finding leaves to an estimator which it concerns."""
         if finding.rests_on in self.assumed:
             return Verdict.RELIABLE
-        guess = finding.about == "weights" and name == "dm"  # it keeps its number where the weights have none
+        guess = finding.about == "weights" and name in (
+            "dm",
+            MODEL,
+        )  # it keeps its number where the weights have none
         return min(finding.verdict, Verdict.UNRELIABLE) if guess else finding.verdict
 
     def findings_on(self, k: int, name: str) -> list[Finding]:
@@ -127,6 +135,10 @@ class Evidence:
         return grouped
 
     def headline(self, by_estimator: dict[str, Any]) -> Any:
-        """[K] each candidate's entry under its own headline estimator, for arrays or tuples of them."""
+        """[K] each candidate's entry under its own headline estimator, for arrays or tuples of them.
+
+        `model` takes no part in comparisons, so any entry will do for it in what only they read.
+        """
         names, index = np.unique(self.headlines, return_inverse=True)
+        by_estimator = {MODEL: next(iter(by_estimator.values()))} | by_estimator
         return jax.tree.map(lambda *x: np.choose(index, x), *(by_estimator[name] for name in names))

@@ -1,5 +1,7 @@
 """Which models a log needs, and fitting each on what the ones before it add."""
 
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Literal, NamedTuple, TypeAlias
@@ -8,15 +10,17 @@ import numpy as np
 
 from ope_jax.candidates.batch import Batch, Scoring
 from ope_jax.candidates.score import kernel_bandwidth
+from ope_jax.core import budgets
 from ope_jax.core.checks import require_indices
 from ope_jax.core.errors import InputError
 from ope_jax.core.findings import COMPLETE_STATE, MODEL, NO_CONFOUNDING, Finding, Verdict, unassumed
 from ope_jax.models.counts.behavior import CountedBehaviorLearner
 from ope_jax.models.counts.q import CountedQLearner
 from ope_jax.models.cross_fitting import CrossFitted
+from ope_jax.models.guesses import direct_values, rolled_out_values
 from ope_jax.models.interface import Annotator, CrossFitting, FirstOf, Fitted, Learner, Remarks, Task
 from ope_jax.models.networks.learners import NetworkBehaviorLearner, NetworkQLearner, NetworkRatioLearner
-from ope_jax.models.products import ProductLearner
+from ope_jax.models.products import ProductLearner, weights_collapse
 from ope_jax.models.training import Training
 
 ModelOption: TypeAlias = Literal["auto"] | Training | Learner | None
@@ -46,10 +50,13 @@ class Learners(NamedTuple):
     q: CrossFitting | None
     ratios: CrossFitting | None  # if Q brings none
     smoothing: bool  # a kernel's bandwidth is taken from the log
+    guessing: bool  # where weights collapse, models give values by themselves
 
 
-def choose_learners(batch: Batch, task: Task, q: ModelOption, behavior: ModelOption) -> Learners:
-    """From `evaluate`'s options, and from what any one batch of the log holds."""
+def choose_learners(
+    batch: Batch, task: Task, q: ModelOption, behavior: ModelOption, named: Collection[str] | None = None
+) -> Learners:
+    """From `evaluate`'s options, with any estimators `named`, and from what any one batch of the log holds."""
     for name, option in {"q": q, "behavior": behavior}.items():
         if isinstance(option, type):
             raise InputError(f"{name} is the class {option.__name__}: pass an instance, {option.__name__}().")
@@ -76,13 +83,20 @@ def choose_learners(batch: Batch, task: Task, q: ModelOption, behavior: ModelOpt
             "The log has no propensities (behavior_logp). Estimating them needs the logged actions, "
             "and behavior other than None."
         )
-    # The user's network for Q knows the observations' shape.
+    # The user's network for Q knows the observations' shape. Learned ratios are no match for the models' own values.
     ratios = NetworkRatioLearner(Training(q.network if isinstance(q, Training) else None)), ProductLearner()
+    if not fits_q and MODEL in (named or ()):
+        raise InputError(
+            f"The estimator {MODEL!r} needs observations and candidates for evaluate to fit models on."
+        )
     return Learners(
         _behavior_learner(behavior) if estimated else None,
         q_learner(q, required=task.continuing) if fits_q else None,
-        FirstOf(ratios) if fits_q and task.marginal and steps.observations is not None else None,
+        FirstOf(ratios[named is None :])
+        if fits_q and task.marginal and steps.observations is not None
+        else None,
         bool(batch.scoring.smoothed),
+        fits_q and (named is None or MODEL in named),
     )
 
 
@@ -127,7 +141,17 @@ def fit_models(sample: Batch, learners: Learners, task: Task) -> Models:
     )
     if learners.q or learners.smoothing:
         sample = with_bandwidth(behavior.annotate(sample))
-    q = _fit_q(learners.q, sample, task) if learners.q else None
+    guessing = learners.guessing and weights_collapse(sample, task.seed)
+    # Small networks keep one core busy at most, so they are fitted side by side.
+    with ThreadPoolExecutor(budgets.FITTING_THREADS) as pool:
+        fitting = pool.submit(_fit_q, learners.q, sample, task) if learners.q else None
+        guesses = rolled_out_values(sample, task, pool) if guessing else Remarks()
+        q = fitting.result() if fitting else None
+    guesses = (
+        guesses.merge(direct_values(q, sample, task))
+        if guessing and q and not q.remarks.counted
+        else Remarks()
+    )
     ratios = learners.ratios.fit(sample, task) if q and learners.ratios and not q.remarks.counted else None
     values = tuple(filter(None, (q, ratios)))
     own = Remarks(
@@ -135,7 +159,12 @@ def fit_models(sample: Batch, learners: Learners, task: Task) -> Models:
         (NO_Q,) * bool(learners.q and not q),
         headlines=q.remarks.headlines if q else {},  # where Q failed, ratios are of no use either
     )
-    remarks = *(model.remarks for model in (behavior, *values)), own, _smoothing_remarks(sample.scoring, q)
+    remarks = (
+        *(model.remarks for model in (behavior, *values)),
+        own,
+        guesses,
+        _smoothing_remarks(sample.scoring, q),
+    )
     return Models(sample.scoring, behavior, values, reduce(Remarks.merge, remarks))
 
 
@@ -203,11 +232,10 @@ def _smoothing_remarks(scoring: Scoring, q: Fitted | None) -> Remarks:
     findings = (
         Finding(
             "It is deterministic with continuous actions, so it has no density ratio. "
-            + "Its headline is the direct method. " * (k in direct)
-            + f"Weighted estimates use a Gaussian kernel around its action (bandwidth {widths}, unless it "
+            f"Weighted estimates use a Gaussian kernel around its action (bandwidth {widths}, unless it "
             "set its own), which biases them, so nothing in the log bounds the error.",
             Verdict.UNRELIABLE,
-            "all",
+            "weights",
             k,
         )
         for k in scoring.smoothed

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from ope_jax.candidates.batch import Batch
 from ope_jax.core.errors import InputError
 from ope_jax.core.findings import Finding
+from ope_jax.inference.model_estimate import ModelValues
 
 OTHER_CANDIDATES = "The given Q was fitted for other candidates. Refit it with ope.fit_q."
 
@@ -52,6 +53,7 @@ class Remarks(NamedTuple):
     )
     weight_error: float = 0.0  # in standard errors: what its propensities may leave in any estimate
     counted: bool = False  # a table of counts, which is exact if the observation is the whole state
+    values: Mapping[str, ModelValues] = {}  # for the estimate `model`, by the kind of model
 
     def merge(self, later: "Remarks") -> "Remarks":
         return Remarks(
@@ -62,6 +64,7 @@ class Remarks(NamedTuple):
             self.whole_histories or later.whole_histories,
             self.weight_error + later.weight_error,
             self.counted or later.counted,
+            {**self.values, **later.values},
         )
 
 

@@ -58,3 +58,11 @@ def effective_shares(batch: Batch, seed: int) -> np.ndarray:
         weights = np.exp(last - last.max(1, keepdims=True))
         shares = np.nan_to_num(weights.mean(1) ** 2 / (weights**2).mean(1))
     return np.where(is_broken(last).any(1), np.nan, shares)
+
+
+def weights_collapse(batch: Batch, seed: int) -> bool:
+    """Whether some candidate has no density, or too few effective episodes."""
+    return (
+        bool(batch.scoring.smoothed)
+        or (effective_shares(batch, seed) * len(batch.steps.lengths) < ENOUGH_EPISODES).any()
+    )

@@ -2,7 +2,6 @@
 
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -14,13 +13,14 @@ import optax
 from ope_jax.candidates.action_basis import ActionBasis
 from ope_jax.candidates.distributions import Categorical, Gaussian
 from ope_jax.core.arrays import Array, PyTree, divide, hash_ids, namespace
+from ope_jax.core.compiling import quick_jit
 from ope_jax.core.steps import Steps
 from ope_jax.models.dynamics.regression import BATCH, Perceptron, regress
 from ope_jax.models.dynamics.transitions import StateSpace, terminal_steps
 from ope_jax.models.networks.trunk import Arrays
 
 MEMBERS, PARTS = 3, 10  # each member leaves out one part of the episodes
-UPDATES_AN_INPUT, UPDATES, EPOCHS = 250, (512, 6000), 40
+UPDATES_AN_INPUT, UPDATES, EPOCHS = 250, (512, 5000), 40
 OUTCOME_UPDATES = 1024
 RESIDUALS = 2048
 LEAST_STD = 1e-3
@@ -163,7 +163,7 @@ def fit_ensemble(
     return simulator, [each.result() for each in members], inputs
 
 
-@partial(jax.jit, static_argnums=0)
+@quick_jit(0)
 def predict_change(dynamics: Dynamics, params: PyTree, inputs: Array) -> PyTree:
     return dynamics.apply(params, inputs)
 

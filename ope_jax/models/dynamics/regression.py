@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from ope_jax.core.arrays import Array, PyTree
+from ope_jax.core.compiling import quick_jit
 from ope_jax.models.networks.soap import scale_by_soap
 from ope_jax.models.networks.trunk import Arrays, lecun_normal
 
@@ -30,7 +31,7 @@ class Perceptron(nn.Module):
         hidden = inputs
         for layer in range(self.depth):
             hidden = nn.silu(self._affine(f"hidden_{layer}", hidden, self.width))
-        return self._affine("last", hidden, self.outputs) + self._affine("last_direct", inputs, self.outputs)
+        return self._affine("last", jnp.concatenate([hidden, inputs], -1), self.outputs)
 
     def _affine(self, name: str, x: Array, size: int) -> Array:
         # The bias is a row of the matrix, so that the optimiser rotates it with the rest.
@@ -62,7 +63,7 @@ def regress(
     shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), rows(np.arange(2)), method="loss"))
     params = jax.tree.map_with_path(start, shapes)
     settings = jax.tree.map_with_path(lambda path, _: np.float32(rates(jax.tree_util.keystr(path))), shapes)
-    state, best = jax.device_put((_start(params), (params, np.float32(np.inf))))
+    state, best = jax.device_put(((params, OPTIMIZER.init(params)), (params, np.float32(np.inf))))
     judge = None if held is None else jax.device_put(rows(np.resize(rng.permutation(held), HELD_OUT)))
     done = np.arange(-(-updates // ROUND) * ROUND)
     schedule = np.minimum(np.minimum((done + 1) / WARM_UP, 1.5 * (1 - done / len(done))), 1).astype(
@@ -76,12 +77,7 @@ def regress(
     return state[0] if held is None else best[0]
 
 
-@jax.jit
-def _start(params: PyTree) -> PyTree:
-    return params, OPTIMIZER.init(params)
-
-
-@partial(jax.jit, static_argnums=0)
+@quick_jit(0)
 def _round(
     model: nn.Module,
     state: PyTree,

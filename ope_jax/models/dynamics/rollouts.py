@@ -10,6 +10,7 @@ import numpy as np
 
 from ope_jax.candidates.interface import Candidates, Situations
 from ope_jax.core.arrays import Array, PyTree
+from ope_jax.core.compiling import quick_jit
 from ope_jax.core.steps import Steps
 from ope_jax.models.dynamics.ensemble import Member, Simulator
 from ope_jax.models.interface import Task
@@ -76,7 +77,7 @@ def roll_out(
     )
 
 
-@jax.jit
+@quick_jit()
 def _stretch(
     simulator: Simulator,
     candidates: Candidates,

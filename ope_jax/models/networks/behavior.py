@@ -11,6 +11,7 @@ from ope_jax.candidates.batch import Batch
 from ope_jax.candidates.distributions import Categorical
 from ope_jax.core.arrays import Array, PyTree
 from ope_jax.core.blockwise import block_size, blockwise, take_rows
+from ope_jax.core.compiling import quick_jit
 from ope_jax.core.errors import InputError
 from ope_jax.core.findings import Finding, Verdict
 from ope_jax.core.steps import Steps
@@ -82,7 +83,7 @@ def _examples(outputs: Array, window: Arrays) -> tuple[Arrays, Arrays]:
 CLONING = Objective(_examples, _loss, PRIOR)
 
 
-@partial(jax.jit, static_argnums=0)
+@quick_jit(0)
 def _forecast(network: Network | None, params: PyTree, example: Arrays) -> tuple[Array, Array]:
     """The action's log-likelihood; and all probabilities [B, D, A], or else the action's quantile [B, D]."""
     outputs = forward(network, params, example)

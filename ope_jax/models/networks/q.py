@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,10 +14,11 @@ from ope_jax.candidates.interface import Choices
 from ope_jax.candidates.scores import broken_finding, is_broken
 from ope_jax.core.arrays import Array, PyTree
 from ope_jax.core.blockwise import blockwise, take_rows
+from ope_jax.core.compiling import quick_jit
 from ope_jax.core.errors import InputError
 from ope_jax.core.findings import Finding
 from ope_jax.core.steps import Steps
-from ope_jax.models.action_limit import action_limit
+from ope_jax.models.actions import action_basis
 from ope_jax.models.cross_fitting import fitting_rows, fold_steps, require_folds
 from ope_jax.models.features import StateCoder, input_width, opening_features, time_features
 from ope_jax.models.interface import Remarks, Task
@@ -33,7 +33,6 @@ from ope_jax.models.returns import time_limit
 from ope_jax.models.training import Training
 
 LINEAR_BLOCKS = 4
-MANY_STEPS = 2**14
 MOST_OVERLAP = 0.5
 
 
@@ -91,23 +90,10 @@ def _example(steps: Steps, at: np.ndarray, coder: StateCoder, basis: ActionBasis
     }
 
 
-@partial(jax.jit, static_argnums=0)
+@quick_jit(0)
 def _q_and_v(network: Network | None, params: PyTree, example: Arrays) -> Array:
     outputs = forward(network, params, example)
     return jnp.stack([q_of(outputs, example).T, v_of(outputs, example).T])
-
-
-def action_basis(batch: Batch) -> ActionBasis:
-    steps, choices = batch.steps, batch.scoring.choices
-    # Opposite pairs of draws are exact where Q is linear. More would cost more than they add in a large log.
-    draws = (
-        (16 if len(steps.rewards) <= MANY_STEPS else 2)
-        if any(kind.sampled for kind in batch.scoring.kinds)
-        else 1
-    )
-    return ActionBasis.fit(
-        np.asarray(steps.actions), choices, None if choices else action_limit(steps), draws
-    )
 
 
 def fit_network_q(batch: Batch, task: Task, settings: Training, start: NetworkQ | None = None) -> NetworkQ:

@@ -1,6 +1,5 @@
 """The constant and ridge models that a network must beat on held-out steps, or give way to."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ from scipy.optimize import minimize
 
 from ope_jax.core import budgets
 from ope_jax.core.arrays import Array, PyTree
+from ope_jax.core.compiling import quick_jit
 from ope_jax.models.networks.trainer import Objective
 from ope_jax.models.networks.trunk import Arrays, Network, forward
 
@@ -90,7 +90,7 @@ def _summed(
     return [np.sum(jax.device_get(each), 0, float) for each in zip(*found, strict=True)]
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@quick_jit(0, 1)
 def _examples(
     objective: Objective, network: Network, params: PyTree, window: Arrays, real: Array
 ) -> tuple[Arrays, Array]:
@@ -104,7 +104,7 @@ def _examples(
     return examples, objective.loss(outputs[:-1], examples).sum(0)
 
 
-@partial(jax.jit, static_argnums=0)
+@quick_jit(0)
 def _loss_and_gradient(objective: Objective, weights: Array, example: Arrays) -> tuple[Array, Array]:
     losses, pull = jax.vjp(lambda w: objective.loss(forward(None, w, example), example).sum(0), weights)
     return losses, pull(jnp.ones_like(losses))[0]

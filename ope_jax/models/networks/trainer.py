@@ -19,6 +19,7 @@ from tqdm.auto import tqdm
 
 from ope_jax.core import budgets
 from ope_jax.core.arrays import Array, PyTree
+from ope_jax.core.compiling import quick_jit
 from ope_jax.core.steps import Steps
 from ope_jax.models.cross_fitting import FOLDS, fold_steps
 from ope_jax.models.networks.soap import scale_by_soap
@@ -76,7 +77,7 @@ def train(
     heads = np.ones(params[0]["own"].shape[1], bool) if heads is None else heads
     shares = (heads / max(heads.sum(), 1)).astype(np.float32)
     penalty, strictness = objective.prior * FOLDS / len(steps.rewards), np.ones(FOLDS)
-    states = [(p, _start(optimizer, p)) for p in jax.device_put(params)]
+    states = jax.device_put([(p, optimizer.init(p)) for p in jax.device_get(params)])
     most = -(-settings.max_updates // WINDOW)
     hot, end = most - most // 3, most
     batches = _batches(data, steps, params[0]["own"][0].size, seed)
@@ -85,7 +86,7 @@ def train(
     with tqdm(desc=label, unit="update", disable=label is None, leave=False) as bar:
         while len(records) < end:
             rate = np.float32(min(1, (end - len(records)) / (end - hot + 1)))
-            step = partial(_round, objective, network, optimizer, rate=rate, shares=shares)
+            step = partial(_round, objective, network, optimizer, rate, shares)
             penalties = (penalty * strictness).astype(np.float32)
             states, watched, overfit = zip(*map(step, states, batch, penalties), strict=True)  # type: ignore[assignment]
             batch = next(batches)  # gathered while the device works
@@ -150,21 +151,16 @@ def _batches(data: dict[str, np.ndarray], steps: Steps, outputs: int, seed: int)
         yield [{name: x.take(at, 0) for name, x in data.items()} for at in rows]
 
 
-@partial(jax.jit, static_argnums=0)
-def _start(optimizer: optax.GradientTransformation, params: PyTree) -> PyTree:
-    return optimizer.init(params)
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@quick_jit(0, 1, 2)
 def _round(
     objective: Objective,
     network: Network,
     optimizer: optax.GradientTransformation,
+    rate: Array,
+    shares: Array,
     state: PyTree,
     batch: Arrays,
     penalty: Array,
-    rate: Array,
-    shares: Array,
 ) -> tuple[PyTree, tuple[Arrays, Arrays], Array]:
     total, size = batch["inputs"].shape[1], objective.window
     count = total * 4 // 5

@@ -1,7 +1,6 @@
 """One trunk for each fold, with a linear head for each candidate."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ope_jax.core.arrays import Array, PyTree
+from ope_jax.core.compiling import quick_jit
 from ope_jax.core.errors import InputError
 from ope_jax.models.cross_fitting import FOLDS
 
@@ -107,7 +107,7 @@ def _affine(weights: Array, features: Array) -> Array:
     return (features[:, : len(flat) - 1] @ flat[:-1] + flat[-1]).reshape(-1, *weights.shape[1:])
 
 
-predict = partial(jax.jit, static_argnums=0)(forward)
+predict = quick_jit(0)(forward)
 
 
 def squared_size(params: PyTree) -> Array:

@@ -1,14 +1,30 @@
-"""Finding where a task clips its continuous actions. Logs often hold them unclipped, and do not say."""
+"""How networks see a log's actions. A task often clips continuous ones, and the log does not say where."""
 
 import jax
 import numpy as np
 
+from ope_jax.candidates.action_basis import ActionBasis
+from ope_jax.candidates.batch import Batch
 from ope_jax.core.steps import Steps
 
+MANY_STEPS = 2**14
 ROWS, FEATURES, MOST_INPUTS = 6000, 96, 128
 LEVELS = np.linspace(0.05, 1, 40)
 EVIDENCE = 50.0  # in log-likelihood, to believe in a limit at all
 USUAL, USUAL_SHARE = 1.0, 0.7  # the usual limit is taken if it explains this much of what the best one does
+
+
+def action_basis(batch: Batch) -> ActionBasis:
+    steps, choices = batch.steps, batch.scoring.choices
+    # Opposite pairs of draws are exact where Q is linear. More would cost more than they add in a large log.
+    draws = (
+        (16 if len(steps.rewards) <= MANY_STEPS else 2)
+        if any(kind.sampled for kind in batch.scoring.kinds)
+        else 1
+    )
+    return ActionBasis.fit(
+        np.asarray(steps.actions), choices, None if choices else action_limit(steps), draws
+    )
 
 
 def action_limit(steps: Steps) -> float | None:
