@@ -1,5 +1,6 @@
 from .candidates.batch import Batch as Batch
 from .candidates.distributions import Categorical as Categorical
+from .candidates.distributions import ClippedGaussian as ClippedGaussian
 from .candidates.distributions import Deterministic as Deterministic
 from .candidates.distributions import Gaussian as Gaussian
 from .candidates.distributions import Greedy as Greedy

@@ -13,7 +13,6 @@ from ope_jax.candidates.action_basis import ActionBasis
 from ope_jax.core.arrays import Array, PyTree
 from ope_jax.core.checks import Place
 from ope_jax.core.episodes import Fields
-from ope_jax.core.errors import InputError
 from ope_jax.core.steps import Steps
 
 
@@ -116,19 +115,10 @@ class Candidates(ABC):
         """
         raise NotImplementedError
 
-    def raise_failures(self) -> None:
-        """What went wrong in compiled code, which could not raise it."""
+    def raise_failures(self, results: PyTree) -> None:
+        """What went wrong in the compiled code that gave `results`, which could not raise it."""
         return
 
     def table(self) -> np.ndarray | None:
         """[K, S, A], if they are given by integer state."""
         return None
-
-
-def require_candidates(given: object) -> Candidates:
-    if not isinstance(given, Candidates):
-        raise InputError(
-            f"Candidates of type {type(given).__name__} need a named form: "
-            "ope.Scores, ope.ActionProbs, ope.Tabular or ope.Policies."
-        )
-    return given

@@ -13,15 +13,18 @@ import numpy as np
 
 from ope_jax.candidates.action_basis import ActionBasis
 from ope_jax.candidates.bare_arrays import Policy, is_ambiguous
+from ope_jax.candidates.host import HostFunction
 from ope_jax.candidates.interface import Candidates, Choices, Kind, Query, Reach, Situations
 from ope_jax.candidates.outputs import distribution_of, kind_of, require_one_space, uncovered_mass
 from ope_jax.core.arrays import Array, PyTree, namespace
 from ope_jax.core.blockwise import block_size
+from ope_jax.core.compiling import quick_jit
 from ope_jax.core.episodes import Fields
 from ope_jax.core.errors import InputError
 from ope_jax.core.steps import Steps
 
 STACK_HINT = "If they are not stacked yet, use ope.Policies.from_checkpoints(apply, [params, ...])."
+HOST_HINT = "If it is not written in JAX, use ope.Policies.from_host."
 TRIAL_BATCH = 101  # an unusual size, so that no other axis passes for the batch
 
 
@@ -78,6 +81,16 @@ class Policies(Candidates):
         """Unrelated functions of a batch of observations. Each is compiled by itself."""
         return cls(tuple(functions), None)
 
+    @classmethod
+    def from_host(cls, functions: Sequence[Policy]) -> "Policies":
+        """Functions that JAX cannot trace, as with PyTorch or ONNX.
+
+        Each takes a batch of NumPy observations, and returns logits or one of this package's distributions.
+        """
+        if callable(functions) or isinstance(functions, Mapping):
+            raise InputError("from_host takes a list of functions, one for each candidate.")
+        return cls.from_functions([HostFunction(function, k) for k, function in enumerate(functions)])
+
     @property
     def count(self) -> int:
         """Refuses parameters that are not stacked."""
@@ -100,16 +113,10 @@ class Policies(Candidates):
         return sizes.pop()[0]
 
     def describe(self, log: Fields) -> list[Kind]:
-        count, lead = self.count, np.ndim(log.rewards)
+        count = self.count
         if log.observations is None or log.actions is None:
             raise InputError("Policies need the log's observations and actions.")
-        trial = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(
-                (TRIAL_BATCH, *x.shape[lead:]), jax.dtypes.canonicalize_dtype(x.dtype)
-            ),
-            Situations.of(log),
-        )
-        kinds = jax.eval_shape(_kinds, self, trial)
+        kinds = jax.eval_shape(_kinds, self, trial_situations(log))
         require_one_space(kinds)
         return kinds * (count // len(kinds))
 
@@ -117,8 +124,13 @@ class Policies(Candidates):
         return jax.device_put(self)
 
     def choose(self, situations: Situations, query: Query) -> Choices:
-        choices = _choose(self, situations, query.bandwidth, query.basis, query.key)
-        if query.checked and np.isnan(np.asarray(choices.logp)).any():
+        choices = (_quick_choose if query.checked else _choose)(
+            self, situations, query.bandwidth, query.basis, query.key
+        )
+        if not query.checked:
+            return choices
+        self.raise_failures(choices)
+        if np.isnan(np.asarray(choices.logp)).any():
             ambiguous = np.asarray(_ambiguous(self, situations.observations))
             if ambiguous.any():
                 raise InputError(
@@ -128,12 +140,30 @@ class Policies(Candidates):
                 )
         return choices
 
+    def raise_failures(self, results: PyTree) -> None:
+        for function in self.apply if isinstance(self.apply, tuple) else ():
+            if isinstance(function, HostFunction):
+                jax.block_until_ready(results)
+                if function.failures:
+                    raise function.failures.pop()
+
     def act(self, situations: Situations, key: Array) -> Array:
         def draw(policy: Policy, observations: PyTree) -> Array:
             chosen = distribution_of(policy, situations._replace(observations=observations), None)
             return chosen.sample(seed=key).reshape(len(situations.actions), -1).astype(jnp.float32)
 
         return _map_policies(draw, self, situations.observations)
+
+
+def trial_situations(log: Fields) -> Situations:
+    """The shapes and types of a batch of the log's steps."""
+
+    def like(x: Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(
+            (TRIAL_BATCH, *x.shape[np.ndim(log.rewards) :]), jax.dtypes.canonicalize_dtype(x.dtype)
+        )
+
+    return jax.tree.map(like, Situations.of(log))
 
 
 def _call(module: Policy, observations: PyTree) -> Any:
@@ -166,6 +196,8 @@ def _kinds(policies: Policies, trial: Situations) -> list[Kind]:
         for policy in distinct:
             kinds.append(kind_of(distribution_of(policy, trial, None), trial))
     except Exception as error:
+        if isinstance(distinct[len(kinds)], HostFunction) and error.__cause__:
+            raise  # it has named itself
         who = f"candidate {len(kinds)}" if isinstance(apply, tuple) else "the candidates"
         hint = "" if isinstance(error, InputError) else f"\n{_call_made(policies, trial)}"
         raise InputError(
@@ -178,7 +210,7 @@ def _call_made(policies: Policies, trial: Situations) -> str:
     """What the user's function was given, which its own error rarely says."""
     seen = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", trial.observations)
     if isinstance(policies.apply, tuple):
-        return f"It was called as function(observations), with no parameters, on {seen}."
+        return f"It was called as function(observations), with no parameters, on {seen}. {HOST_HINT}"
     keys = f", whose keys are {list(policies.params)[:5]}," if isinstance(policies.params, dict) else ""
     return f"It was called with one candidate's parameters{keys} and observations {seen}. {STACK_HINT}"
 
@@ -196,8 +228,7 @@ def _ambiguous(policies: Policies, observations: PyTree) -> Array:
     return _map_policies(lambda policy: is_ambiguous(policy, observations), policies)
 
 
-@jax.jit
-def _choose(
+def _choose_each(
     policies: Policies,
     situations: Situations,
     bandwidth: Array | None,
@@ -224,6 +255,9 @@ def _choose(
         )
 
     return _map_policies(in_blocks, policies)
+
+
+_choose, _quick_choose = jax.jit(_choose_each), quick_jit()(_choose_each)
 
 
 def _blocks(padded: Situations, real: Array) -> Situations:

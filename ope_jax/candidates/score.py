@@ -3,31 +3,36 @@
 import jax
 import numpy as np
 
-from ope_jax.candidates.interface import Candidates, Query, Situations, require_candidates
+from ope_jax.candidates.interface import Candidates, Query, Situations
 from ope_jax.candidates.scores import Scores
+from ope_jax.candidates.step_distributions import CandidatesLike, as_candidates
 from ope_jax.core.arrays import Array, constant, namespace
 from ope_jax.core.episodes import Episodes, Fields, check_shapes, real_steps
 from ope_jax.core.errors import InputError
 
 
-def score(episodes: Episodes, candidates: Candidates) -> Scores:
+def score(episodes: Episodes, candidates: CandidatesLike) -> Scores:
     """Each candidate's log-probability of each logged action. Pure; checks shapes only.
 
     An action or state out of range scores NaN, and so makes that candidate's estimates NaN.
 
     Args:
         episodes: the log.
-        candidates: `ActionProbs`, `Tabular` or `Policies`; `Scores` are returned as they are.
+        candidates: `ActionProbs`, `Tabular`, `Policies` or a distribution at each step; `Scores` pass through.
 
     >>> episodes = ope.Episodes(np.zeros((1, 2)), np.array([2]), actions=np.array([[0, 1]]))
     >>> np.exp(ope.score(episodes, ope.ActionProbs(np.tile([0.9, 0.1], (1, 1, 2, 1)))).logp)
     array([[[0.9, 0.1]]])
     """
     check_shapes(episodes)
-    smoothed = any(kind.smoothed for kind in require_candidates(candidates).describe(episodes))
+    candidates = as_candidates(candidates)
+    smoothed = any(kind.smoothed for kind in candidates.describe(episodes))
     if isinstance(candidates, Scores):
         return candidates
-    return (_compiled_score if candidates.compiled else _score)(episodes, candidates, smoothed)
+    scores = (_compiled_score if candidates.compiled else _score)(episodes, candidates, smoothed)
+    if not isinstance(scores.logp, jax.core.Tracer):
+        candidates.raise_failures(scores)
+    return scores
 
 
 def require_scores(episodes: Episodes, scores: object) -> None:

@@ -29,7 +29,9 @@ def load_policies(functions: Sequence[tuple[Path, str]], files: Sequence[Path]) 
     if not files:
         return Policies.from_functions(loaded), [name.rpartition(":")[2] for _, name in functions]
     root = os.path.commonpath([file.absolute().parent for file in files])
-    names = [str(file.absolute().relative_to(root).with_suffix("")) for file in files]
+    names = [
+        str(file.absolute().relative_to(root)).removesuffix(file.suffix * file.is_file()) for file in files
+    ]
     trees = list(map(load_checkpoint, files))
     for file, tree in zip(files[1:], trees[1:], strict=True):
         if jax.tree.map(np.shape, tree) != jax.tree.map(np.shape, trees[0]):
@@ -66,6 +68,8 @@ def find_checkpoints(patterns: Sequence[Path]) -> list[Path]:
 
 
 def _expand(pattern: Path) -> list[Path]:
+    if pattern.is_dir() and not _is_orbax(pattern):  # a CheckpointManager's folder, with one for each step
+        return sorted(filter(_is_orbax, pattern.iterdir()), key=lambda path: natural(path.name)) or [pattern]
     if pattern.exists():
         return [pattern]
     # Only what follows the last folder that exists is a pattern.
@@ -77,10 +81,12 @@ def _expand(pattern: Path) -> list[Path]:
 
 
 def load_checkpoint(path: Path) -> Any:
-    """Nested dicts of arrays, from flax's msgpack or from an .npz whose names are joined by slashes."""
+    """Nested dicts of arrays, from flax's msgpack, an orbax folder, or an .npz whose names are joined by slashes."""
     with blame(str(path)):
-        if path.suffix.lower() == ".npz":
-            tree: dict[str, Any] = {}
+        if path.is_dir():
+            tree = _load_orbax(path)
+        elif path.suffix.lower() == ".npz":
+            tree = {}
             with open_npz(path) as arrays:
                 for name in arrays:
                     *groups, leaf = name.split("/")
@@ -88,8 +94,11 @@ def load_checkpoint(path: Path) -> Any:
                     for group in groups:
                         branch = branch.setdefault(group, {})
                     branch[leaf] = arrays[name]
-        elif path.suffix.lower() in (".pkl", ".pickle", ".pt", ".pth") or path.is_dir():
-            raise InputError("A checkpoint is one .msgpack file (flax.serialization.to_bytes) or .npz file.")
+        elif path.suffix.lower() in (".pkl", ".pickle", ".pt", ".pth"):
+            raise InputError(
+                "A checkpoint is a .msgpack file (flax.serialization.to_bytes), an .npz file or an orbax folder. "
+                "Pickles are not read, as they run code."
+            )
         else:
             from flax.serialization import msgpack_restore
 
@@ -97,3 +106,30 @@ def load_checkpoint(path: Path) -> Any:
         if not all(np.asarray(leaf).dtype.kind not in "OSU" for leaf in jax.tree.leaves(tree)):
             raise InputError("A checkpoint must hold only numbers.")
     return tree
+
+
+def _is_orbax(folder: Path) -> bool:
+    finished = "orbax-checkpoint-tmp" not in folder.name
+    return finished and any((folder / name).is_file() for name in ("_METADATA", "_CHECKPOINT_METADATA"))
+
+
+def _load_orbax(folder: Path) -> Any:
+    """Its tree of arrays; or, if it holds several, a dict of those by name."""
+    import orbax.checkpoint as orbax  # which flax brings
+
+    def restore(item: Path) -> Any:
+        checkpointer, item = orbax.PyTreeCheckpointer(), item.absolute()
+        # As NumPy arrays, so that it opens whatever devices it was saved from.
+        stored = checkpointer.metadata(item).item_metadata.tree
+        return checkpointer.restore(
+            item, restore_args=jax.tree.map(lambda _: orbax.RestoreArgs(restore_type=np.ndarray), stored)
+        )
+
+    trees = {
+        item.name: restore(item)
+        for item in (folder, *sorted(folder.iterdir()))
+        if (item / "_METADATA").is_file()
+    }
+    if not trees:
+        raise InputError("This folder holds no orbax checkpoint.")
+    return trees if len(trees) > 1 else trees.popitem()[1]

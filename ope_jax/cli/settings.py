@@ -44,7 +44,13 @@ POLICIES = (
     Setting(
         "policy", str, "a function of (parameters, observations), or of observations", "FILE.py:NAME", True
     ),
-    Setting("checkpoints", Path, "its parameters, as .msgpack or .npz files or patterns", "FILE", True),
+    Setting(
+        "checkpoints",
+        Path,
+        "its parameters, as .msgpack or .npz files, orbax folders, or patterns",
+        "FILE",
+        True,
+    ),
 )
 EVALUATING = (
     Setting("gamma", float, "the discount, in [0, 1]; required", "G"),

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from ope_jax.candidates.batch import Batch, Header, Scoring
-from ope_jax.candidates.interface import Candidates, Reach, require_candidates
+from ope_jax.candidates.interface import Candidates, Reach
+from ope_jax.candidates.step_distributions import CandidatesLike, as_candidates
 from ope_jax.core.checks import require_indices
 from ope_jax.core.episode_keys import Keyer, cluster_ids
 from ope_jax.core.episodes import UNPACK_HINT, Episodes, check_shapes
@@ -19,7 +20,7 @@ from ope_jax.logs.log import Log
 
 EPISODES_A_HOST = 10**12  # keeps the numbers of episodes on different hosts apart
 
-LogLike: TypeAlias = Episodes | Log | Iterable[Episodes | Log | tuple[Episodes | Log, Candidates]]
+LogLike: TypeAlias = Episodes | Log | Iterable[Episodes | Log | tuple[Episodes | Log, CandidatesLike]]
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Batches:
 
     first: Batch  # all of it, if it is in memory
     stream: Iterable[Any] | None
-    candidates: Candidates | None
+    candidates: CandidatesLike | None
     first_place: int
     keyed: bool = False
 
@@ -50,7 +51,7 @@ class Batches:
             yield replace(batch, steps=keyer(batch.steps)) if self.keyed else batch
 
 
-def as_batches(log: LogLike, candidates: Candidates | None, all_hosts: bool = False) -> Batches:
+def as_batches(log: LogLike, candidates: CandidatesLike | None, all_hosts: bool = False) -> Batches:
     if isinstance(log, Cut):
         raise InputError(UNPACK_HINT)
     place = jax.process_index() * EPISODES_A_HOST if all_hosts else 0
@@ -70,7 +71,7 @@ def as_batches(log: LogLike, candidates: Candidates | None, all_hosts: bool = Fa
     raise InputError("The log is empty: it gave no batches.")
 
 
-def _streamed_batch(item: Any, candidates: Candidates | None, first_place: int) -> Batch:
+def _streamed_batch(item: Any, candidates: CandidatesLike | None, first_place: int) -> Batch:
     log, candidates = item if isinstance(item, tuple) else (item, candidates)
     if not isinstance(log, (Episodes, Log)):
         raise InputError(
@@ -80,7 +81,7 @@ def _streamed_batch(item: Any, candidates: Candidates | None, first_place: int) 
     return as_batch(log, candidates, first_place)
 
 
-def as_batch(log: Episodes | Log, candidates: Candidates | None, first_place: int = 0) -> Batch:
+def as_batch(log: Episodes | Log, candidates: CandidatesLike | None, first_place: int = 0) -> Batch:
     """Checks shapes, but not yet values."""
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((log, candidates))):
         raise InputError("evaluate runs on the host. Under jit, vmap, grad or scan, use ope.estimate.")
@@ -96,7 +97,8 @@ def as_batch(log: Episodes | Log, candidates: Candidates | None, first_place: in
         steps, ids, own, header = _checked_pack(log), None, None, Header(width=np.shape(log.rewards)[1])
     if candidates is not None:
         # Arrays that follow the log's steps come padded, as its episodes would.
-        follows = require_candidates(candidates).reach < Reach.ANY_STATE
+        candidates = as_candidates(candidates)
+        follows = candidates.reach < Reach.ANY_STATE
         kinds = candidates.describe((log.episodes if isinstance(log, Log) else log) if follows else steps)
         own, header = (
             candidates.for_steps(steps),

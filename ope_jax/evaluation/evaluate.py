@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ope_jax.candidates.interface import Candidates
+from ope_jax.candidates.step_distributions import CandidatesLike
 from ope_jax.core.checks import check_gamma
 from ope_jax.core.findings import check_assumptions
 from ope_jax.estimators.estimator import Estimator
@@ -24,7 +24,7 @@ from ope_jax.report.report import Report
 
 def evaluate(
     log: LogLike,
-    candidates: Candidates | None = None,
+    candidates: CandidatesLike | None = None,
     *,
     gamma: float,
     names: Sequence[str] | None = None,
@@ -47,7 +47,8 @@ def evaluate(
     Args:
         log: `Episodes`, a `Log` from `read`, a `stream`, or any re-iterable of `Episodes`, `Log`s or
             (episodes, candidates) pairs.
-        candidates: `Scores`, `ActionProbs`, `Tabular` or `Policies`; by default those in the log.
+        candidates: `Scores`, `ActionProbs`, `Tabular`, `Policies`, or a distribution whose arrays lead with
+            [K, N, H]; by default those in the log.
         gamma: the discount, in [0, 1].
         names: one for each candidate.
         estimators: names, or your own `Estimator`s; by default every standard one that the inputs allow.

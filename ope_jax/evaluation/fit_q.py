@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from ope_jax.candidates.batch import Batch
-from ope_jax.candidates.interface import Candidates, Reach
+from ope_jax.candidates.interface import Reach
 from ope_jax.candidates.scores import Scores
+from ope_jax.candidates.step_distributions import CandidatesLike
 from ope_jax.core.arrays import Array
 from ope_jax.core.checks import check_gamma
 from ope_jax.core.episodes import Episodes
@@ -54,7 +55,7 @@ class QModel(CrossFitting):
         """The "updates" so far, and each candidate's held-out "loss" and "value" then. None for a table."""
         return self.fitted.remarks.details.get("convergence")
 
-    def score(self, episodes: Episodes | Log, candidates: Candidates | None = None) -> Scores:
+    def score(self, episodes: Episodes | Log, candidates: CandidatesLike | None = None) -> Scores:
         """`ope.score` with q and v filled in, ready for `ope.estimate`."""
         batch = _prepared(episodes, candidates, self.task.seed)
         steps, scores = batch.steps, self.fit(batch, self.task).annotate(batch).scores
@@ -98,7 +99,7 @@ class QModel(CrossFitting):
 
 def fit_q(
     episodes: Episodes | Log,
-    candidates: Candidates | None = None,
+    candidates: CandidatesLike | None = None,
     *,
     gamma: float,
     continuing: bool = False,
@@ -141,7 +142,7 @@ def fit_q(
     return QModel(np.average(np.asarray(openings.v), 1, batch.steps.weights), fitted, task, fingerprint)
 
 
-def _prepared(episodes: Episodes | Log, candidates: Candidates | None, seed: int) -> Batch:
+def _prepared(episodes: Episodes | Log, candidates: CandidatesLike | None, seed: int) -> Batch:
     if not isinstance(episodes, Episodes | Log):
         raise InputError(f"Expected ope.Episodes or a log from ope.read, got {type(episodes).__name__}.")
     batch = as_batches(episodes, candidates).with_keys().first

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ope_jax.core.arrays import Array
 from ope_jax.core.findings import MODEL, Finding, Verdict
 from ope_jax.inference import rules
 from ope_jax.inference.evidence import Evidence
@@ -92,7 +93,7 @@ def _vague(k: int, values: dict[str, float], shares: np.ndarray) -> Finding:
 
 
 def _with_estimate(
-    evidence: Evidence, value: np.ndarray, stderr: np.ndarray, z: float, shares: dict[str, np.ndarray]
+    evidence: Evidence, value: np.ndarray, stderr: np.ndarray, z: float, shares: dict[str, Array]
 ) -> Evidence:
     """With the entries that every estimator has."""
     endless = np.full(len(value), np.inf)

@@ -143,10 +143,13 @@ def fit_models(sample: Batch, learners: Learners, task: Task) -> Models:
         sample = with_bandwidth(behavior.annotate(sample))
     guessing = learners.guessing and weights_collapse(sample, task.seed)
     # Small networks keep one core busy at most, so they are fitted side by side.
-    with ThreadPoolExecutor(budgets.FITTING_THREADS) as pool:
-        fitting = pool.submit(_fit_q, learners.q, sample, task) if learners.q else None
-        guesses = rolled_out_values(sample, task, pool) if guessing else Remarks()
-        q = fitting.result() if fitting else None
+    pool = ThreadPoolExecutor(budgets.FITTING_THREADS)
+    try:
+        rolling = pool.submit(rolled_out_values, sample, task, pool) if guessing else None
+        q = _fit_q(learners.q, sample, task) if learners.q else None
+        guesses = rolling.result() if rolling else Remarks()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
     guesses = (
         guesses.merge(direct_values(q, sample, task))
         if guessing and q and not q.remarks.counted

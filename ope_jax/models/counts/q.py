@@ -75,7 +75,7 @@ def _tabulate(batch: Batch) -> tuple[np.ndarray, np.ndarray] | None:
     if batch.count * (len(states) + 1) * choices > budgets.FIT_CELLS // 4:
         return None
     if batch.reach < Reach.ANY_STATE and not all(
-        np.abs(one - one[first][state]).max() <= SAME
+        np.allclose(one, one[first][state], 0, SAME)
         for leaf in jax.tree.leaves(batch.candidates)
         for one in leaf
     ):

@@ -2,7 +2,7 @@
 
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import flax.linen as nn
 import jax
@@ -12,7 +12,7 @@ import optax
 
 from ope_jax.candidates.action_basis import ActionBasis
 from ope_jax.candidates.distributions import Categorical, Gaussian
-from ope_jax.core.arrays import Array, PyTree, divide, hash_ids, namespace
+from ope_jax.core.arrays import A, Array, PyTree, divide, hash_ids, namespace
 from ope_jax.core.compiling import quick_jit
 from ope_jax.core.steps import Steps
 from ope_jax.models.dynamics.regression import BATCH, Perceptron, regress
@@ -58,7 +58,7 @@ class Outcomes(nn.Module):
 
     def setup(self) -> None:
         self.reward, self.ending = Perceptron(1, 48, 2), Perceptron(1, 32, 1)
-        self.clone, self.style = Perceptron(self.action[0] * self.action[1], 48, 2), nn.Embed(self.styles, 4)
+        self.actor, self.style = Perceptron(self.action[0] * self.action[1], 48, 2), nn.Embed(self.styles, 4)
 
     def __call__(self, inputs: Array, last: Array) -> tuple[Array, Array]:
         """The standardised reward, and the log-odds of ending."""
@@ -67,7 +67,7 @@ class Outcomes(nn.Module):
 
     def policy(self, states: Array, episodes: Array) -> Categorical | Gaussian:
         style = self.style(episodes % self.styles)
-        outputs = self.clone(jnp.concatenate([states, style], -1)).reshape(len(states), *self.action)
+        outputs = self.actor(jnp.concatenate([states, style], -1)).reshape(len(states), *self.action)
         return (
             Categorical(outputs)
             if self.discrete
@@ -107,10 +107,10 @@ class Simulator:
 
     def step(self, member: Member, inputs: Array, last: Array, key: Array) -> tuple[Array, Array, Array]:
         """The next states, rewards and chances of ending, from [K, B, ...]. All candidates get the same noise."""
-        mean, std = self.dynamics.apply(member.params, inputs)
+        mean, std = cast(Any, self.dynamics.apply(member.params, inputs))
         noise = member.residuals[jax.random.randint(key, inputs.shape[1:2], 0, len(member.residuals))]
         change = self.change[0] + self.change[1] * (mean + jnp.minimum(std, 1) * noise)
-        reward, odds = self.outcomes.apply(self.outcome_params, inputs, last)
+        reward, odds = cast(Any, self.outcomes.apply(self.outcome_params, inputs, last))
         reward = jnp.clip(self.reward[0] + self.reward[1] * reward, self.reward[2], self.reward[3])
         return (
             self.space.confine(inputs[..., : mean.shape[-1]] + change),
@@ -120,11 +120,13 @@ class Simulator:
 
     def as_logged(self, states: Array, episodes: Array, key: Array) -> Array:
         """[B, parts] actions of the logging policy's clone."""
-        drawn = self.outcomes.apply(self.outcome_params, states, episodes, method="policy").sample(seed=key)
+        drawn = cast(Any, self.outcomes.apply(self.outcome_params, states, episodes, method="policy")).sample(
+            seed=key
+        )
         return drawn if self.outcomes.discrete else self.basis.range[0] + self.basis.range[1] * drawn
 
 
-def inputs_of(basis: ActionBasis, states: Array, actions: Array) -> Array:
+def inputs_of(basis: ActionBasis, states: A, actions: Array) -> A:
     coded = basis.of_actions(actions)
     return namespace(states).concatenate([states, 2 * coded[:, 1:] - 1 if basis.choices else coded], 1)
 
@@ -159,7 +161,7 @@ def fit_ensemble(
     outcomes, params = _fit_outcomes(
         steps, basis, states, inputs, terminal, divide(paid - reward[0], reward[1]), limit, seed
     )
-    simulator = Simulator(dynamics, outcomes, params, space, basis, moments, reward, terminal.any())
+    simulator = Simulator(dynamics, outcomes, params, space, basis, moments, reward, np.array(terminal.any()))
     return simulator, [each.result() for each in members], inputs
 
 

@@ -62,7 +62,9 @@ def regress(
 
     shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), rows(np.arange(2)), method="loss"))
     params = jax.tree.map_with_path(start, shapes)
-    settings = jax.tree.map_with_path(lambda path, _: np.float32(rates(jax.tree_util.keystr(path))), shapes)
+    settings = jax.tree.map_with_path(
+        lambda path, _: np.array(rates(jax.tree_util.keystr(path)), np.float32), shapes
+    )
     state, best = jax.device_put(((params, OPTIMIZER.init(params)), (params, np.float32(np.inf))))
     judge = None if held is None else jax.device_put(rows(np.resize(rng.permutation(held), HELD_OUT)))
     done = np.arange(-(-updates // ROUND) * ROUND)

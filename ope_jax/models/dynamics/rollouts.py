@@ -63,7 +63,7 @@ def roll_out(
             seen.append(watched)
             if not (np.asarray(carry[1]).mean(1) > NEGLIGIBLE).any():
                 break
-        candidates.raise_failures()
+        candidates.raise_failures(carry)
         visited, presence = (np.concatenate(x, 1) for x in zip(*jax.device_get(seen), strict=True))
         return np.asarray(carry[2]), np.asarray(carry[1]).mean(1), visited, presence
 
@@ -88,7 +88,7 @@ def _stretch(
     episodes: Array,
     carry: PyTree,
     start: Array,
-    key: Array,
+    key: jax.Array,
 ) -> PyTree:
     def step(carry: PyTree, now: tuple[Array, Array]) -> PyTree:
         (states, alive, returns), (time, (acting, moving)) = carry, now

@@ -54,7 +54,7 @@ def simulated_values(sample: Batch, task: Task, pool: Executor) -> Remarks:
     if not np.isfinite(missed + value[-1]):
         return Remarks(notes=("The model of the dynamics diverged, and is left out.",))
     note = (
-        f"Candidates were rolled out in {MEMBERS} networks for the dynamics, fitted on {len(steps.lengths):,} episodes, "
+        f"Candidates were rolled out in {MEMBERS} models of the dynamics, fitted on {len(steps.lengths):,} episodes, "
         + (
             f"for up to {limit:,} steps."
             if limit

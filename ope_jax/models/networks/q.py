@@ -158,7 +158,7 @@ def _notes(episodes: int, ridge: np.ndarray, findings: list[Finding]) -> Iterato
 
 def _training_data(
     line: Timeline, batch: Batch, coder: StateCoder, basis: ActionBasis, normaliser: ValueNormaliser
-) -> tuple[dict[str, np.ndarray], np.ndarray]:
+) -> tuple[dict[str, Any], np.ndarray]:
     """What `RETRACE` reads, and [T, K] where candidates gave no number. Those are blanked out whole."""
     steps = line.steps
     logp, _, expected = batch.choices(replace(basis, draws=min(basis.draws, 2)))

@@ -70,5 +70,5 @@ def _step(state: Rotated, gradient: Array, b1: float, b2: float) -> tuple[Rotate
     ).reshape(gradient.shape)
 
 
-def _eigenvectors(covariance: Array) -> Array:
+def _eigenvectors(covariance: jax.Array) -> Array:
     return jax.lax.linalg.eigh(covariance, symmetrize_input=False)[0]
