@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 
-# LLVM's further passes double the time to compile, and these programs run no faster for them.
-CPU_OPTIONS = {"xla_backend_optimization_level": 1}
+# LLVM's further passes double the time to compile, and these programs run no faster for them. Nor do they for
+# splitting small operations between threads.
+CPU_OPTIONS = {"xla_backend_optimization_level": 1, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 def quick_jit(*static: int) -> Callable[[Callable[..., Any]], Any]:

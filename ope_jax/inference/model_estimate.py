@@ -14,7 +14,7 @@ from ope_jax.inference.rules import Facts
 from ope_jax.inference.selection import Selection
 
 LEAST_SHARE = 0.05
-WIDEST = 0.25  # a usable standard error, in units of `ModelValues.scale`
+WIDEST = 0.15  # a usable standard error, in units of `ModelValues.scale`
 
 RESTS_ON_MODEL = Finding(
     "Its weights say little, so this is the estimate of fitted models, with their error as far as the log shows it. "
@@ -55,7 +55,7 @@ def with_model_estimate(evidence: Evidence, models: dict[str, ModelValues]) -> E
         *(_vague(k, dict(zip(models, values[:, k], strict=True)), shares[:, k]) for k in vague.tolist()),
     ]
     details = {
-        name: {"value": each.value, "error": errors[i]} for i, (name, each) in enumerate(models.items())
+        name: {"value": each.value, "error": tested[i]} for i, (name, each) in enumerate(models.items())
     }
     evidence = replace(
         evidence, findings=evidence.findings + findings, models=evidence.models | {"values": details}

@@ -8,8 +8,8 @@ from ope_jax.candidates.batch import Batch
 from ope_jax.core.steps import Steps
 
 MANY_STEPS = 2**14
-ROWS, FEATURES, MOST_INPUTS = 6000, 96, 128
-LEVELS = np.linspace(0.05, 1, 40)
+ROWS, FEATURES, MOST_INPUTS = 4000, 64, 64
+LEVELS = np.linspace(0.05, 1, 32)
 EVIDENCE = 50.0  # in log-likelihood, to believe in a limit at all
 USUAL, USUAL_SHARE = 1.0, 0.7  # the usual limit is taken if it explains this much of what the best one does
 
@@ -45,15 +45,17 @@ def action_limit(steps: Steps) -> float | None:
     )
     mixing = np.random.default_rng(0).normal(size=(state.shape[1] + 1, FEATURES))
     curves = np.tanh(state @ mixing[1:] / state.shape[1] ** 0.5 + mixing[0])
-    known = np.linalg.qr(np.column_stack([np.ones(len(at)), state, curves]))[0]
+    known = np.column_stack([np.ones(len(at)), state, curves])
+    inverse = np.linalg.inv(known.T @ known + 1e-6 * np.eye(known.shape[1]))
     effects, actions = _standard(effects), np.asarray(steps.actions)[at].reshape(len(at), -1).astype(float)
-    effects -= known @ (known.T @ effects)
+    effects -= known @ (inverse @ (known.T @ effects))
+    unexplained = effects.var(0)
 
     def misfit(limit: float) -> float:
         felt = actions.clip(-limit, limit)
-        felt -= known @ (known.T @ felt)
-        slopes = np.linalg.lstsq(felt.T @ felt, cross := felt.T @ effects)[0]
-        left = effects.var(0) - (slopes * cross).sum(0) / len(at)
+        overlap, cross = known.T @ felt, felt.T @ effects
+        slopes = np.linalg.lstsq(felt.T @ felt - overlap.T @ inverse @ overlap, cross, 1e-9)[0]
+        left = unexplained - (slopes * cross).sum(0) / len(at)
         return len(at) / 2 * np.log(np.maximum(left, 1e-6)).sum()
 
     limits = np.append(np.quantile(np.abs(actions), LEVELS), USUAL)

@@ -1,7 +1,6 @@
 """Which models a log needs, and fitting each on what the ones before it add."""
 
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Literal, NamedTuple, TypeAlias
@@ -10,14 +9,13 @@ import numpy as np
 
 from ope_jax.candidates.batch import Batch, Scoring
 from ope_jax.candidates.score import kernel_bandwidth
-from ope_jax.core import budgets
 from ope_jax.core.checks import require_indices
 from ope_jax.core.errors import InputError
 from ope_jax.core.findings import COMPLETE_STATE, MODEL, NO_CONFOUNDING, Finding, Verdict, unassumed
 from ope_jax.models.counts.behavior import CountedBehaviorLearner
 from ope_jax.models.counts.q import CountedQLearner
 from ope_jax.models.cross_fitting import CrossFitted
-from ope_jax.models.guesses import direct_values, rolled_out_values
+from ope_jax.models.guesses import fit_with_guesses
 from ope_jax.models.interface import Annotator, CrossFitting, FirstOf, Fitted, Learner, Remarks, Task
 from ope_jax.models.networks.learners import NetworkBehaviorLearner, NetworkQLearner, NetworkRatioLearner
 from ope_jax.models.products import ProductLearner, weights_collapse
@@ -142,19 +140,8 @@ def fit_models(sample: Batch, learners: Learners, task: Task) -> Models:
     if learners.q or learners.smoothing:
         sample = with_bandwidth(behavior.annotate(sample))
     guessing = learners.guessing and weights_collapse(sample, task.seed)
-    # Small networks keep one core busy at most, so they are fitted side by side.
-    pool = ThreadPoolExecutor(budgets.FITTING_THREADS)
-    try:
-        rolling = pool.submit(rolled_out_values, sample, task, pool) if guessing else None
-        q = _fit_q(learners.q, sample, task) if learners.q else None
-        guesses = rolling.result() if rolling else Remarks()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-    guesses = (
-        guesses.merge(direct_values(q, sample, task))
-        if guessing and q and not q.remarks.counted
-        else Remarks()
-    )
+    fit = partial(_fit_q, learners.q, sample, task) if learners.q else lambda: None
+    q, guesses = fit_with_guesses(fit, sample, task) if guessing else (fit(), Remarks())
     ratios = learners.ratios.fit(sample, task) if q and learners.ratios and not q.remarks.counted else None
     values = tuple(filter(None, (q, ratios)))
     own = Remarks(

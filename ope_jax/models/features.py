@@ -77,10 +77,14 @@ def steps_left(horizon: int, gamma: float) -> np.ndarray:
     return np.cumsum(gamma ** np.arange(horizon, dtype=np.float64))[::-1]
 
 
-def opening_features() -> np.ndarray:
-    """[H, 5] for a task with no time limit. Only the first few steps differ: a late step would stand in for the
-    way that the logging policy's episodes end."""
-    return np.exp(-np.arange(16)[:, None] / np.array([0.1, 1, 2, 3, 4])).astype(np.float32)
+def faint_time_features(limit: int | None, gamma: float) -> np.ndarray:
+    """[H, 5] for episodes that mostly end by themselves: the first few steps, and the approach of any time limit.
+
+    More would let the step stand in for how far along the logging policy usually is, which misleads for others.
+    """
+    opening = np.exp(-np.arange(limit or 16)[:, None] / np.array([0.1, 1.5, 4], np.float32))
+    closing = time_features(limit, gamma)[:, 2::2] * [0.3, 1] if limit else np.zeros((len(opening), 2))
+    return np.hstack([opening, closing], dtype=np.float32)
 
 
 def time_features(horizon: int, gamma: float) -> np.ndarray:

@@ -1,57 +1,59 @@
-"""What each kind of model makes of the candidates by itself, and how wrong it may be."""
+"""Where weights collapse: what each kind of model makes of the candidates by itself, and how wrong it may be."""
 
-from concurrent.futures import Executor
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 
 from ope_jax.candidates.batch import Batch
 from ope_jax.candidates.interface import Reach
-from ope_jax.core.steps import Steps
+from ope_jax.core import budgets
 from ope_jax.inference.model_estimate import ModelValues
-from ope_jax.models.cross_fitting import fold_episodes
+from ope_jax.models.cross_fitting import fitting_rows, fold_episodes
 from ope_jax.models.interface import Fitted, Remarks, Task
-from ope_jax.models.returns import episodic_discounts, time_limit, to_go
+from ope_jax.models.products import CHECK_CELLS, action_ratios
+from ope_jax.models.returns import logged_returns, value_scale
 
 LEAST_EPISODES, LEAST_TRANSITIONS, MOST_INPUTS, LEAST_PIXELS = 30, 1000, 512, 64
-# Fitted Q's error, as shares of the scale of values and of its distance from the logging policy.
-Q_FLOOR, Q_DISTANCE = 0.05, 0.4
+# Fitted Q's error, as shares of the scale of values: always; where the candidate never acts as the log does.
+FLOOR, STRAYING = 0.05, 0.3
+DISTANCE = 0.4  # and as a share of its distance from the logging policy's value
 
 
-def value_scale(steps: Steps, task: Task) -> float:
-    """How much a policy could gain or lose: the spread of a step's reward, kept up for a whole episode."""
-    horizon = time_limit(steps) or int(steps.lengths.max())
-    span = (task.gamma ** np.arange(horizon)).sum()
-    weights = steps.step_weights * task.gamma**steps.step / steps.step_weights[steps.starts].sum() / span
-    mean = weights @ steps.rewards  # an episode that has ended earns 0
-    spread = np.sqrt(weights @ (steps.rewards - mean) ** 2 + max(1 - weights.sum(), 0) * mean**2)
-    return float(spread * (1 / (1 - task.gamma) if task.continuing else span))
+def fit_with_guesses(
+    fit_q: Callable[[], Fitted | None], sample: Batch, task: Task
+) -> tuple[Fitted | None, Remarks]:
+    why = _rollout_obstacle(sample)
+    if why or sample.steps.lengths.max() == 1:
+        q = fit_q()
+        rolled = Remarks(
+            notes=(f"No model of the dynamics was fitted: {why}.",) * bool(sample.steps.lengths.max() > 1)
+        )
+    else:
+        q, rolled = _beside_rollouts(fit_q, sample, task)
+    return q, Remarks() if q is None or q.remarks.counted else rolled.merge(_direct_values(q, sample, task))
 
 
-def logged_returns(steps: Steps, gamma: float) -> np.ndarray:
-    return to_go(steps.rewards, episodic_discounts(steps, gamma))[steps.starts]
+def _beside_rollouts(
+    fit_q: Callable[[], Fitted | None], sample: Batch, task: Task
+) -> tuple[Fitted | None, Remarks]:
+    """A small network keeps one core busy at most, so all are fitted at once; BLAS's idle threads would spin."""
+    import scipy.linalg  # noqa: F401 (it loads the BLAS that XLA calls)
+    from threadpoolctl import threadpool_limits
+
+    from ope_jax.models.dynamics.values import simulated_values  # which loads flax
+
+    pool = ThreadPoolExecutor(budgets.FITTING_THREADS)
+    try:
+        with threadpool_limits(1, "blas"):
+            rolling = pool.submit(simulated_values, sample, task, pool)
+            return fit_q(), rolling.result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
-def direct_values(q: Fitted, sample: Batch, task: Task) -> Remarks:
-    """The direct method. Its two folds are refits; and it is the more wrong, the further it reaches from the log."""
-    steps = sample.steps
-    starts, weights = np.asarray(q.annotate(sample.openings()).scores.v), steps.step_weights[steps.starts]
-    folds = [
-        np.average(starts[:, rows], 1, weights[rows]) for rows in fold_episodes(steps, task.seed) if len(rows)
-    ]
-    value, scale = np.average(starts, 1, weights), value_scale(steps, task)
-    distance = value - np.average(logged_returns(steps, task.gamma), 0, weights)
-    parts = np.ptp(folds, 0) / 2, starts.std(1) / len(weights) ** 0.5, Q_DISTANCE * distance, Q_FLOOR * scale
-    error = np.sqrt(sum(part**2 for part in parts))
-    unsettled = [f.candidate for f in q.remarks.findings if f.about != "guess" and f.candidate is not None]
-    error[unsettled] *= 2
-    return Remarks(
-        values={"dm": ModelValues(value, error, scale)},
-        details={"tune": {"folds": folds, "scale": scale, "unsettled": unsettled, "distance": distance}},
-    )
-
-
-def rollout_obstacle(sample: Batch) -> str | None:
+def _rollout_obstacle(sample: Batch) -> str | None:
     """Why the candidates cannot be rolled out in a model of the task, if they cannot."""
     steps = sample.steps
     leaves = jax.tree.leaves(steps.observations)
@@ -69,11 +71,32 @@ def rollout_obstacle(sample: Batch) -> str | None:
     return next((why for why, so in obstacles.items() if so), None)
 
 
-def rolled_out_values(sample: Batch, task: Task, pool: Executor) -> Remarks:
-    if sample.steps.lengths.max() == 1:
-        return Remarks()
-    if why := rollout_obstacle(sample):
-        return Remarks(notes=(f"No model of the dynamics was fitted: {why}.",))
-    from ope_jax.models.dynamics.values import simulated_values  # which loads flax
+def _direct_values(q: Fitted, sample: Batch, task: Task) -> Remarks:
+    """The direct method. Its two folds are refits; and it is the more wrong, the further it reaches from the log."""
+    steps = sample.steps
+    starts, weights = np.asarray(q.annotate(sample.openings()).scores.v), steps.step_weights[steps.starts]
+    folds = [
+        np.average(starts[:, rows], 1, weights[rows]) for rows in fold_episodes(steps, task.seed) if len(rows)
+    ]
+    value, scale = np.average(starts, 1, weights), value_scale(steps, task.gamma, task.continuing)
+    distance = value - np.average(logged_returns(steps, task.gamma), 0, weights)
+    parts = (
+        np.ptp(folds, 0) / 2,
+        starts.std(1) / len(np.unique(steps.units)) ** 0.5,
+        DISTANCE * distance * (1 - 1 / steps.lengths.mean()),
+        np.hypot(FLOOR, STRAYING * _straying(sample, task.seed)) * scale,
+    )
+    error = np.sqrt(sum(part**2 for part in parts))
+    error[[each.candidate for each in q.remarks.findings if each.candidate is not None]] *= (
+        2  # it did not converge
+    )
+    return Remarks(values={"dm": ModelValues(value, error, scale)})
 
-    return simulated_values(sample, task, pool)
+
+def _straying(sample: Batch, seed: int) -> np.ndarray:
+    """[K] in [0, 1]: the share of its actions that the log lacks; or, since errors add up along an episode, that
+    differ from the logged ones."""
+    some = sample.take(fitting_rows(sample.steps, 16 * CHECK_CELLS * sample.count, seed))
+    ratios = action_ratios(some.scores.logp.T, some.steps, some.scoring.choices is not None)
+    lacking, differing = (1 - np.minimum(ratios, most).mean(0) for most in (len(ratios) ** 0.5, 1))
+    return np.fmax(lacking, differing * (1 - some.steps.lengths.mean() ** -0.5))

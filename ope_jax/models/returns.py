@@ -35,3 +35,17 @@ def to_go(values: np.ndarray, discounts: np.ndarray) -> np.ndarray:
         discounts[:-reach] *= discounts[reach:]
         reach *= 2
     return total
+
+
+def value_scale(steps: Steps, gamma: float, continuing: bool) -> float:
+    """How much a policy could gain or lose: the spread of a step's reward, kept up for a whole episode."""
+    horizon = time_limit(steps) or int(steps.lengths.max())
+    span = (gamma ** np.arange(horizon)).sum()
+    weights = steps.step_weights * gamma**steps.step / steps.step_weights[steps.starts].sum() / span
+    mean = weights @ steps.rewards  # an episode that has ended earns 0
+    spread = np.sqrt(weights @ (steps.rewards - mean) ** 2 + max(1 - weights.sum(), 0) * mean**2)
+    return float(spread * (1 / (1 - gamma) if continuing else span))
+
+
+def logged_returns(steps: Steps, gamma: float) -> np.ndarray:
+    return to_go(steps.rewards, episodic_discounts(steps, gamma))[steps.starts]

@@ -75,7 +75,8 @@ def regress(
     for shares, at in zip(
         schedule.reshape(-1, ROUND), rng.permutation(pool).reshape(-1, ROUND, BATCH), strict=True
     ):
-        state, best = _round(model, state, best, rows(at), judge, shares, settings)
+        # Calls that queue up would hold their batches, and keep other threads waiting.
+        state, best = _round(model, jax.block_until_ready(state), best, rows(at), judge, shares, settings)
     return state[0] if held is None else best[0]
 
 

@@ -22,18 +22,20 @@ from ope_jax.models.dynamics.ensemble import (
 )
 from ope_jax.models.dynamics.rollouts import Rollouts, roll_out
 from ope_jax.models.features import input_width
-from ope_jax.models.guesses import logged_returns, value_scale
 from ope_jax.models.interface import Remarks, Task
-from ope_jax.models.returns import time_limit
+from ope_jax.models.returns import logged_returns, time_limit, value_scale
 
 CHECKED = 512  # simulated steps of each candidate
 USUAL_QUANTILE, LEAST_DISAGREEMENT = 0.99, 0.01
-FLOOR, OFF_LOG = 0.02, 0.8  # errors as shares of the scale of values: always, and when wholly off the log
-MOSTLY_OFF, UNFINISHED = 0.3, 0.02
+FLOOR, OFF_LOG = 0.01, 0.8  # errors as shares of the scale of values: always, and when wholly off the log
+MOSTLY_OFF, UNFINISHED = 0.2, 0.02
 
 
 def simulated_values(sample: Batch, task: Task, pool: Executor) -> Remarks:
-    limit, scale = None if task.continuing else time_limit(sample.steps), value_scale(sample.steps, task)
+    limit, scale = (
+        None if task.continuing else time_limit(sample.steps),
+        value_scale(sample.steps, task.gamma, task.continuing),
+    )
     sample = sample.take(fitting_rows(sample.steps, 4 * input_width(sample.steps.observations), task.seed))
     steps = sample.steps
     simulator, members, inputs = fit_ensemble(steps, action_basis(sample), limit, task.seed, pool)
@@ -63,7 +65,7 @@ def simulated_values(sample: Batch, task: Task, pool: Executor) -> Remarks:
         + f" There a clone of the logging policy is worth {value[-1]:.4g}." * (not task.continuing)
     )
     findings = (*_findings(off[:-1], rollouts.unfinished[:-1]),)
-    details = {"off_log": off[:-1].tolist(), "tune2": {"spread": spread, "missed": missed}}
+    details = {"off_log": off[:-1].tolist()}
     return Remarks(findings, (note,), details, values={"rollouts": ModelValues(value[:-1], error, scale)})
 
 

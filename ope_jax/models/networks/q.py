@@ -20,7 +20,7 @@ from ope_jax.core.findings import Finding
 from ope_jax.core.steps import Steps
 from ope_jax.models.actions import action_basis
 from ope_jax.models.cross_fitting import fitting_rows, fold_steps, require_folds
-from ope_jax.models.features import StateCoder, input_width, opening_features, time_features
+from ope_jax.models.features import StateCoder, input_width
 from ope_jax.models.interface import Remarks, Task
 from ope_jax.models.networks import convergence
 from ope_jax.models.networks.retrace import RETRACE, q_of, reach, v_of
@@ -109,7 +109,7 @@ def fit_network_q(batch: Batch, task: Task, settings: Training, start: NetworkQ 
     )
     steps = batch.steps
     line = Timeline.of(steps, task.gamma, task.continuing, horizon)
-    times = time_features(horizon or 1, task.gamma) if horizon or task.continuing else opening_features()
+    times = line.time_features()
     coder = (
         replace(start.coder, time_features=times) if start else StateCoder.fit(line.steps.observations, times)
     )
@@ -161,8 +161,10 @@ def _training_data(
 ) -> tuple[dict[str, Any], np.ndarray]:
     """What `RETRACE` reads, and [T, K] where candidates gave no number. Those are blanked out whole."""
     steps = line.steps
-    logp, _, expected = batch.choices(replace(basis, draws=min(basis.draws, 2)))
+    logp, _, expected = batch.choices(basis)
     logp, expected = np.ascontiguousarray(logp.T), np.asarray(expected)
+    if not basis.choices:  # one draw a step is enough to learn from
+        expected = np.array(expected[:, :, :1])
     bad = is_broken(logp) | ~np.isfinite(expected.reshape(*expected.shape[:2], -1).sum(-1)).T
     logp[:, bad.any(0)], expected[bad.any(0)] = -np.inf, 0
     ratios = action_ratios(logp, steps, batch.scoring.choices is not None) * line.real[:, None]

@@ -14,7 +14,7 @@ import optax
 from ope_jax.core.arrays import Array, PyTree, namespace
 
 MOST_INPUTS = 160  # a wider layer gets plain Adam: rotating it would cost more than it saves
-REFRESH = 32  # updates between eigendecompositions
+REFRESH = 16  # updates between changes of basis
 
 
 class Rotated(NamedTuple):
@@ -37,7 +37,7 @@ def scale_by_soap(b1: float = 0.9, b2: float = 0.99) -> optax.GradientTransforma
         )
         bases = jax.lax.cond(
             count % REFRESH == 0,
-            lambda: jax.tree.map(_eigenvectors, [each.covariance for each in states]),
+            lambda: list(map(_refreshed, states)),
             lambda: [each.basis for each in states],
         )
         unbiasing = jnp.sqrt(1 - b2**count) / (1 - b1**count)
@@ -70,5 +70,8 @@ def _step(state: Rotated, gradient: Array, b1: float, b2: float) -> tuple[Rotate
     ).reshape(gradient.shape)
 
 
-def _eigenvectors(covariance: jax.Array) -> Array:
-    return jax.lax.linalg.eigh(covariance, symmetrize_input=False)[0]
+def _refreshed(state: Rotated) -> Array | None:
+    """One step of the QR algorithm, which follows the eigenvectors as they drift."""
+    if state.basis is None or state.covariance is None:
+        return None
+    return jnp.linalg.qr(state.covariance @ state.basis)[0]

@@ -9,7 +9,7 @@ from ope_jax.candidates.batch import Batch
 from ope_jax.candidates.interface import Reach
 from ope_jax.core.errors import InputError
 from ope_jax.core.steps import Steps
-from ope_jax.models.features import steps_left
+from ope_jax.models.features import faint_time_features, steps_left, time_features
 from ope_jax.models.interface import Task
 from ope_jax.models.returns import LONGEST_RUN, episodic_discounts, relative_weights, to_go
 
@@ -68,6 +68,16 @@ class Timeline:
         return cls(steps, discounts, real, gamma, True, horizon)
 
     @property
+    def timed(self) -> bool:
+        """Whether most episodes run to the time limit."""
+        return bool((self.steps.lengths == self.horizon).mean() > 0.5)
+
+    def time_features(self) -> np.ndarray:
+        if self.timed or self.continuing:
+            return time_features(self.horizon or 1, self.gamma)
+        return faint_time_features(self.horizon, self.gamma)
+
+    @property
     def weights(self) -> np.ndarray:
         return relative_weights(self.steps) * self.real
 
@@ -98,7 +108,7 @@ class ValueNormaliser:
     @classmethod
     def fit(cls, line: Timeline) -> "ValueNormaliser":
         """The baseline is the logging policy's value as a smooth function of the step alone, by LSTD."""
-        horizon = line.horizon or 1
+        horizon = line.horizon if line.horizon and line.timed else 1
         shapes = [np.ones(horizon), steps_left(horizon, line.gamma), np.arange(horizon)]
         basis = np.linalg.qr(np.stack(shapes[: 2 if line.gamma == 1 else 3], 1))[0]
         now = basis.take(line.steps.step, 0, mode="clip")

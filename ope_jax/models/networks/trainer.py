@@ -34,7 +34,7 @@ COOLING = 48  # rounds, plus a share of those that went before
 NOISE_FLOOR = 1e-3
 SHRINK = 0.9
 TIGHTEN, LOOSEN, MOST_STRICT = 1.4, 0.95, 200.0  # factors on a task's prior
-OPTIMIZER = optax.chain(scale_by_soap(), optax.add_decayed_weights(0.1), optax.scale(-3e-3))
+OPTIMIZER = optax.chain(scale_by_soap(), optax.scale(-3e-3))
 
 
 class Objective(NamedTuple):
