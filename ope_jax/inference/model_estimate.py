@@ -39,7 +39,7 @@ def with_model_estimate(evidence: Evidence, models: dict[str, ModelValues]) -> E
     lower, upper, verdict = (evidence.headline(x) for x in (usual.lower, usual.upper, usual.verdict))
     usable = verdict <= Verdict.CAUTION
     values = np.array([each.value for each in models.values()])
-    errors = np.array(
+    errors = tested = np.array(
         [_tested(each, np.where(usable, [lower, upper], np.nan), z) for each in models.values()]
     )
     shares = _shares(np.where(np.isfinite(values), errors, np.nan))

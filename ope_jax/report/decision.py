@@ -4,10 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from ope_jax.core.findings import ASSUMPTIONS, Verdict
+from ope_jax.core.findings import ASSUMPTIONS, MODEL, Verdict
 from ope_jax.inference.selection import Selection
 
 LISTED = 5
+NO_CHOICE = "No candidate is recommended"
+MODELS = {"rollouts": "rollouts in fitted dynamics", "dm": "fitted Q"}
 
 
 def selection_summary(selection: Selection) -> dict[str, Any]:
@@ -38,9 +40,28 @@ def heading(summary: dict[str, Any], name: str | None = None) -> str:
         (c for c in summary["candidates"] if c["name"] == summary["selection"]["recommended"]), None
     )
     if chosen is None:
-        return "No candidate is recommended"
+        return (
+            f"Test online first: {listing(summary['selection']['shortlist'])}"
+            if leads_with_guess(summary)
+            else NO_CHOICE
+        )
     caution = " with caution" * (chosen["verdict"] == str(Verdict.CAUTION))
     return f"Recommended{caution}: {chosen['name'] if name is None else name}"
+
+
+def leads_with_guess(summary: dict[str, Any]) -> bool:
+    """Where only the models can tell candidates apart."""
+    selection = summary["selection"]
+    guessed = any(
+        c["estimator"] == MODEL and c["name"] in selection["shortlist"] for c in summary["candidates"]
+    )
+    return guessed and selection["recommended"] is None and bool(selection["guess"])
+
+
+def paragraphs(summary: dict[str, Any]) -> list[str]:
+    """What follows the heading."""
+    decision, guess = summary["selection"]["decision"], summary["selection"]["guess"]
+    return [guess, f"{NO_CHOICE}. {decision}"] if leads_with_guess(summary) else [decision, guess]
 
 
 def listing(names: list[str]) -> str:
@@ -120,7 +141,15 @@ def _guess(selection: Selection) -> str:
         return ""
     said = f"Best guess, most promising first: {_named(selection, rows)}."
     if rests_on := sorted({each for k in rows for each in selection.rests_on[k]}):
-        said += f" It rests on {', '.join(rests_on)}."
+        kinds = " and ".join(
+            MODELS[name]
+            for name, shares in selection.evidence.shares.get(MODEL, {}).items()
+            if any(shares[k] and selection.evidence.headlines[k] == MODEL for k in rows)
+        )
+        said += f" It rests on {', '.join(rests_on)}{f' ({kinds})' * bool(kinds)}."
     if len(doubtful := rows[selection.verdicts[rows] > Verdict.CAUTION]):
         said += f" No interval holds for {_named(selection, doubtful)}."
+    beyond = np.setdiff1d(selection.ranking[selection.verdicts[selection.ranking] > Verdict.CAUTION], rows)
+    if len(beyond := beyond[np.array(selection.evidence.headlines)[beyond] == MODEL]):
+        said += f" The models are too unsure to rule out {_named(selection, beyond)}."
     return said

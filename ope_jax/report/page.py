@@ -13,7 +13,7 @@ from matplotlib import style
 from ope_jax.core.findings import Verdict
 from ope_jax.inference.evidence import Evidence
 from ope_jax.report import plots
-from ope_jax.report.decision import heading
+from ope_jax.report.decision import heading, paragraphs
 from ope_jax.report.labels import shortened
 from ope_jax.report.markup import badge, estimate, tag
 from ope_jax.report.tables import candidate_tables
@@ -79,7 +79,7 @@ def framed(page: str) -> str:
 def _decision(summary: dict[str, Any]) -> Element:
     selection, logged, candidates = summary["selection"], summary["logged"], summary["candidates"]
     named = {c["name"]: c for c in candidates}
-    chosen, sentences = named.get(selection["recommended"]), [selection["decision"], selection["guess"]]
+    chosen, sentences = named.get(selection["recommended"]), [heading(summary, ""), *paragraphs(summary)]
     for name in sorted(named, key=len, reverse=True):  # the table has them in full
         sentences = [each.replace(name, shortened(name, LONGEST_NAME)) for each in sentences]
     tiles = []
@@ -98,10 +98,10 @@ def _decision(summary: dict[str, Any]) -> Element:
         tag("p.hint", " · ".join([TITLE, *(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in size)])),
         tag(
             "h1",
-            heading(summary, ""),
+            sentences[0],
             tag("bdi", shortened(chosen["name"], LONGEST_NAME)) if chosen else None,
         ),
-        *(tag("p.decision", each) for each in sentences if each),
+        *(tag("p.decision", each) for each in sentences[1:] if each),
         tag("div.tiles", *tiles) if tiles else None,
         tag("p.tally", *tally),
         tag(

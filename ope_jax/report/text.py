@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Any
 
-from ope_jax.report.decision import heading, listing
+from ope_jax.report.decision import heading, listing, paragraphs
 
 WIDTH = 110
 HELD_OUT = "Candidates must not have been trained or tuned on this log, or they look better than they are."
@@ -64,11 +64,11 @@ def _number(x: float, entry: dict[str, Any]) -> str:
 
 
 def render(summary: dict[str, Any], truth: Sequence[float] | None = None) -> str:
-    selection = summary["selection"]
+    first, second = paragraphs(summary)
     size = f"{summary['episodes']:,} episodes, {summary['steps']:,} steps. Value: {summary['quantity']}."
     sections = [
-        [heading(summary), *_wrapped(selection["decision"])],
-        _wrapped(selection["guess"]),
+        [*_wrapped(heading(summary)), *_wrapped(first)],
+        _wrapped(second),
         [*_wrapped(size), *_table(summary, truth)],
         _wrapped(_alone(summary)),
         _explanations(summary["candidates"]),

@@ -4,6 +4,7 @@ import numpy as np
 
 from ope_jax.core.findings import Finding, Verdict
 from ope_jax.models.networks.trainer import History, levelled
+from ope_jax.models.training import Training
 
 SWEEPS = 2.0  # how many times over a reward must have had time to travel back to the start
 WARM_ROUNDS = 12
@@ -52,8 +53,12 @@ def divergence_finding(candidate: int, continuing: bool) -> Finding:
     return Finding(reason, Verdict.UNRELIABLE, "all" if continuing else "model", candidate)
 
 
-def unfinished_finding(candidate: int, updates: int, most: int, continuing: bool) -> Finding:
-    advice = "max_updates=...) with more" if updates >= most else "optimizer=...) with another learning rate"
-    reason = f"Q has not converged after {updates:,} updates. Pass q=ope.Training({advice}."
+def unfinished_finding(candidate: int, updates: int, settings: Training, continuing: bool) -> Finding:
+    advice = "The log may not cover this candidate."
+    if updates >= settings.max_updates:
+        advice = "Pass q=ope.Training(max_updates=...) with more."
+    elif settings.optimizer:
+        advice = "Give the optimizer another learning rate."
+    reason = f"Q has not converged after {updates:,} updates. {advice}"
     # Doubly robust estimates hold for any Q, unless it supplies the value after the log ends.
     return Finding(reason, Verdict.UNRELIABLE, "all" if continuing else "dm", candidate)

@@ -136,10 +136,7 @@ def fit_network_q(batch: Batch, task: Task, settings: Training, start: NetworkQ 
     slow = usable & ~failed & convergence.unfinished(history, crossing)
     findings = [broken_finding(line.steps, k, bad[:, k]) for k in _which(~usable)]
     findings += [convergence.divergence_finding(k, task.continuing) for k in _which(failed)]
-    findings += [
-        convergence.unfinished_finding(k, updates, settings.max_updates, task.continuing)
-        for k in _which(slow)
-    ]
+    findings += [convergence.unfinished_finding(k, updates, settings, task.continuing) for k in _which(slow)]
     failed, episodes = failed | ~usable, len(steps.lengths)
     details = {"convergence": _curves(history, normaliser, usable)}
     notes = _notes(episodes, linear.better, findings)
