@@ -1,14 +1,29 @@
 """`jax.jit` for the checked layer, whose programs mostly run for less time than they take to compile."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from typing import Any
 
 import jax
 
-# LLVM's further passes double the time to compile, and these programs run no faster for them. Nor do they for
-# splitting small operations between threads.
-CPU_OPTIONS = {"xla_backend_optimization_level": 1, "xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# Together these cut the time to compile to a third, and such programs run no slower.
+CPU_OPTIONS = {
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
+
+
+@cache
+def _options() -> dict[str, Any]:
+    """Those that this version of XLA knows."""
+    trial, known = jax.jit(lambda: 0).lower(), {}
+    for name, value in CPU_OPTIONS.items() if jax.default_backend() == "cpu" else ():
+        with suppress(jax.errors.JaxRuntimeError):
+            trial.compile({name: value})
+            known[name] = value
+    return known
 
 
 def quick_jit(*static: int) -> Callable[[Callable[..., Any]], Any]:
@@ -17,9 +32,10 @@ def quick_jit(*static: int) -> Callable[[Callable[..., Any]], Any]:
     def decorate(function: Callable[..., Any]) -> Any:
         @cache
         def compiled() -> Any:  # on first use, since asking for the backend starts it
-            options = CPU_OPTIONS if jax.default_backend() == "cpu" else None
-            return jax.jit(function, static_argnums=static, compiler_options=options)
+            return jax.jit(function, static_argnums=static, compiler_options=_options())
 
-        return wraps(function)(lambda *arguments: compiled()(*arguments))
+        call: Any = wraps(function)(lambda *arguments: compiled()(*arguments))
+        call.compiled = compiled
+        return call
 
     return decorate

@@ -14,6 +14,7 @@ from ope_jax.candidates.batch import join_batches
 from ope_jax.candidates.interface import Candidates, Query, Reach, Situations
 from ope_jax.candidates.probabilities import StepProbs
 from ope_jax.candidates.scores import StepScores
+from ope_jax.candidates.step_distributions import StepDistributions
 from ope_jax.core.episodes import real_steps
 from ope_jax.evaluation.batches import as_batch
 from ope_jax.worlds.catalog import random_mdp, random_policy
@@ -34,6 +35,9 @@ FORMS = {
     ope.Scores: lambda tables, log: ope.Scores(chosen(tables, log)),
     ope.ActionProbs: lambda tables, log: ope.ActionProbs(tables[:, log.observations]),
     ope.Tabular: lambda tables, log: ope.Tabular(tables),
+    StepDistributions: lambda tables, log: StepDistributions(
+        ope.Categorical(probs=tables[:, log.observations])
+    ),
     ope.Policies: lambda tables, log: ope.Policies(logit_policy, tables),
 }
 FLAT = {StepScores, StepProbs}  # what `take` makes of those

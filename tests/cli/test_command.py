@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import orbax.checkpoint as orbax
 import pandas as pd
 import pytest
 from flax.serialization import to_bytes
@@ -86,7 +87,7 @@ def test_checkpoints_become_candidates(result, run):
     assert list(found) == ["step_2", "step_10"] and list(found.values()) == pytest.approx(expected, rel=1e-4)
     assert "step_2.npz is an input" in run("evaluate", "c.toml", "--output", "step_2.npz")[2]
     for name, content, message in [
-        ("step_3.pkl", b"", "one .msgpack file"),
+        ("step_3.pkl", b"", "a .msgpack file"),
         ("step_3.msgpack", b"\x80\x04junk", "cannot be read"),
         ("step_3.msgpack", to_bytes({"other": kernels}), "differ"),
     ]:
@@ -94,6 +95,12 @@ def test_checkpoints_become_candidates(result, run):
         status, _, err = run("evaluate", "c.toml")
         assert status == 2 and name in err and message in err
         Path(name).unlink()
+    with orbax.CheckpointManager(Path("run").absolute()) as manager:
+        for step, kernel in zip((2, 10), kernels, strict=True):
+            manager.save(step, args=orbax.args.StandardSave({"dense": {"kernel": kernel}}))
+    found = values(result("evaluate", "c.toml", "--checkpoints", "run"))
+    assert list(found) == ["2", "10"] and list(found.values()) == pytest.approx(expected, rel=1e-4)
+    assert "no orbax checkpoint" in run("evaluate", "c.toml", "--checkpoints", "run/2/default/d")[2]
 
 
 def test_the_demo_is_honest_about_the_truth(run):

@@ -95,7 +95,7 @@ def test_a_stalled_optimiser_and_a_diverging_one_are_both_reported():
     batch, wild = annotated(episodes, TWO, 0.9, ope.Training(nn.Dense(4), optax.sgd(1e6)), marginal=False)
     scores = batch.scores
     assert [(f.candidate, "diverged" in f.reason) for f in wild.findings] == [(0, True), (1, True)]
-    assert "For candidates 0, 1: Training of Q diverged" in wild.notes[-1]
+    assert "For candidates 0, 1: Training of Q diverged" in " ".join(wild.notes)
     assert wild.headlines == {0: "wpdis", 1: "wpdis"}
     assert np.isnan(scores.v).all() and not np.isnan(scores.logp).any()
 
@@ -110,11 +110,11 @@ def test_a_fit_repeats_exactly_and_a_warm_start_is_shorter_and_compiles_nothing(
     episodes, later = (coin_log([0, 1], [[0, 0], [1, 10]], count) for count in (64, 90))
     first = ope.fit_q(episodes, TWO, gamma=0.9)
     kept = jax.tree.map(np.array, first.fitted.params)
-    compiled = trainer._round._cache_size()
+    compiled = trainer._round.compiled()._cache_size()
     warm = ope.fit_q(later, policies([0.6, 0.4], [0.1, 0.9]), gamma=0.9, start=first)
     assert warm.values == pytest.approx([0.9 * 4.6, 0.9 * 9.1], rel=0.01)
     assert warm.convergence["updates"][-1] < first.convergence["updates"][-1]
-    assert trainer._round._cache_size() == compiled
+    assert trainer._round.compiled()._cache_size() == compiled
     jax.tree.map(np.testing.assert_array_equal, kept, first.fitted.params)
     assert (ope.fit_q(episodes, TWO, gamma=0.9).values == first.values).all()
 

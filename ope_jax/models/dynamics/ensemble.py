@@ -49,7 +49,7 @@ class Dynamics(nn.Module):
         return (weight * (jnp.log(std) + (error / std) ** 2 / 2)).mean(), jnp.abs(error).mean()
 
 
-class Outcomes(nn.Module):
+class SideModels(nn.Module):
     """The reward and the chance of ending; and a clone of the logging policy, by which to test the whole."""
 
     action: tuple[int, int]  # parts, and the outputs for each: logits, or a mean and a spread
@@ -94,7 +94,7 @@ class Simulator:
     """All that the members share."""
 
     dynamics: Dynamics = field(metadata={"static": True})
-    outcomes: Outcomes = field(metadata={"static": True})
+    outcomes: SideModels = field(metadata={"static": True})
     outcome_params: PyTree
     space: StateSpace
     basis: ActionBasis
@@ -179,10 +179,10 @@ def _fit_outcomes(
     rewards: np.ndarray,
     limit: int | None,
     seed: int,
-) -> tuple[Outcomes, PyTree]:
+) -> tuple[SideModels, PyTree]:
     actions, count = np.asarray(steps.actions).reshape(len(states), -1), len(steps.lengths)
     styles = count if count <= MOST_STYLES and steps.lengths.mean() >= LONG_EPISODE else 1
-    model = Outcomes((actions.shape[1], basis.choices or 2), bool(basis.choices), styles)
+    model = SideModels((actions.shape[1], basis.choices or 2), bool(basis.choices), styles)
     # Ends and large rewards are rare, so they and the steps just before an end are drawn more often, and count less.
     nearing = terminal[steps.lasts][steps.episode] / (steps.lengths[steps.episode] - steps.step) ** 1.5
     boost = 1 + divide(nearing, nearing.mean()) + rewards**2 / 2

@@ -96,7 +96,7 @@ def _round(
         # An outlier, or a loss that has all but vanished, should not set the size of the next steps.
         parts = gradients["params"].items()
         units = {
-            name: jax.tree.map(partial(jnp.multiply, 1 / (optax.global_norm(x) + 1e-20)), x)
+            name: jax.tree.map(partial(jnp.multiply, 1 / (optax.tree.norm(x) + 1e-20)), x)
             for name, x in parts
         }
         changes, moments = OPTIMIZER.update({"params": units}, moments)

@@ -52,7 +52,13 @@ def simulated_values(sample: Batch, task: Task, pool: Executor) -> Remarks:
     spread = np.maximum(np.std(by_member, 0, ddof=1), returns.std((1, 2)) / independent**0.5)
     logged = logged_returns(steps, task.gamma)[rollouts.episodes]
     missed = 0.0 if task.continuing else _clearly_missed(returns[-1] - logged, weights, independent)
-    error = np.sqrt(spread**2 + missed**2 + (FLOOR**2 + (OFF_LOG * off) ** 2) * scale**2)[:-1]
+    # The members share most of the log, and so its luck.
+    error = np.sqrt(
+        spread**2
+        + logged.var() / len(np.unique(steps.units))
+        + missed**2
+        + (FLOOR**2 + (OFF_LOG * off) ** 2) * scale**2
+    )[:-1]
     if not np.isfinite(missed + value[-1]):
         return Remarks(notes=("The model of the dynamics diverged, and is left out.",))
     note = (
