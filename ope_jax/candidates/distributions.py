@@ -1,5 +1,7 @@
 """What a policy may return for a batch of B observations, besides plain logits."""
 
+import inspect
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeAlias, TypeVar, cast
@@ -216,6 +218,17 @@ class Foreign:
     inner: Any
 
     def log_prob(self, actions: Array) -> Array:
+        if hasattr(self.inner, "batch_shape") and hasattr(self.inner, "event_shape"):
+            # Any other shape would be broadcast, and each step scored against all the others' actions.
+            shape = (*self.inner.batch_shape, *self.inner.event_shape)
+            if shape[:1] == actions.shape[:1] and math.prod(shape) == actions.size:
+                actions = actions.reshape(shape)
+            elif math.prod(shape) * len(actions) != actions.size:
+                raise InputError(
+                    f"its distribution is over shape {shape}, but the logged actions have {actions.shape}."
+                )
+            else:
+                actions = actions.reshape(len(actions), *shape)
         logp = self.inner.log_prob(actions)
         if jnp.shape(logp) not in (actions.shape[:1], actions.shape):
             raise InputError(
@@ -225,7 +238,10 @@ class Foreign:
 
     def sample(self, *, seed: Array) -> Array:
         try:
-            return self.inner.sample(seed=seed)
+            named = (
+                "key" if "key" in inspect.signature(self.inner.sample).parameters else "seed"
+            )  # as in NumPyro
+            return self.inner.sample(**{named: seed})
         except (AttributeError, TypeError) as error:
             name = type(self.inner).__name__
             raise InputError(f"Fitting Q needs {name}.sample(seed=key); or pass q=None. {error}") from error

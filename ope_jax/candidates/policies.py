@@ -18,6 +18,7 @@ from ope_jax.candidates.interface import Candidates, Choices, Kind, Query, Reach
 from ope_jax.candidates.outputs import distribution_of, kind_of, require_one_space, uncovered_mass
 from ope_jax.core.arrays import Array, PyTree, namespace
 from ope_jax.core.blockwise import block_size
+from ope_jax.core.checks import Place, require
 from ope_jax.core.compiling import quick_jit
 from ope_jax.core.episodes import Fields
 from ope_jax.core.errors import InputError
@@ -119,6 +120,12 @@ class Policies(Candidates):
         kinds = jax.eval_shape(_kinds, self, trial_situations(log))
         require_one_space(kinds)
         return kinds * (count // len(kinds))
+
+    def check(self, steps: Steps, place: Place, labels: Sequence[str], suspects: Sequence[int] = ()) -> None:
+        rule = "JAX would cut it to 32 bits. Number the states from 0, or enable jax_enable_x64"
+        for leaf in jax.tree.leaves(steps.observations):
+            if leaf.dtype.kind in "iu" and (held := jax.dtypes.canonicalize_dtype(leaf.dtype)) != leaf.dtype:
+                require(leaf.astype(held) == leaf, leaf, "observations", place, rule)
 
     def for_steps(self, steps: Steps) -> "Policies":
         return jax.device_put(self)

@@ -1,5 +1,7 @@
 """The pure layer's scoring."""
 
+from functools import partial
+
 import jax
 import numpy as np
 
@@ -9,6 +11,7 @@ from ope_jax.candidates.step_distributions import CandidatesLike, as_candidates
 from ope_jax.core.arrays import Array, constant, namespace
 from ope_jax.core.episodes import Episodes, Fields, check_shapes, real_steps
 from ope_jax.core.errors import InputError
+from ope_jax.core.sharding import explicit_mesh, leading_axis, left_to_compiler
 
 
 def score(episodes: Episodes, candidates: CandidatesLike) -> Scores:
@@ -29,7 +32,9 @@ def score(episodes: Episodes, candidates: CandidatesLike) -> Scores:
     smoothed = any(kind.smoothed for kind in candidates.describe(episodes))
     if isinstance(candidates, Scores):
         return candidates
-    scores = (_compiled_score if candidates.compiled else _score)(episodes, candidates, smoothed)
+    scores = (_compiled_score if candidates.compiled or explicit_mesh(episodes, candidates) else _score)(
+        episodes, candidates, smoothed
+    )
     if not isinstance(scores.logp, jax.core.Tracer):
         candidates.raise_failures(scores)
     return scores
@@ -50,7 +55,12 @@ def _score(episodes: Episodes, candidates: Candidates, smoothed: bool) -> Scores
     return Scores(logp, uncovered=None if missed is None else 1 - (1 - missed).prod(-1))
 
 
-_compiled_score = jax.jit(_score, static_argnums=2)
+@partial(jax.jit, static_argnums=2)
+def _compiled_score(episodes: Episodes, candidates: Candidates, smoothed: bool) -> Scores:
+    axes = leading_axis(candidates), leading_axis(episodes)
+    return left_to_compiler(
+        partial(_score, smoothed=smoothed), (episodes, candidates), *axes[: 1 + (axes[0] != axes[1])]
+    )
 
 
 def kernel_bandwidth(log: Fields, real: Array) -> Array:

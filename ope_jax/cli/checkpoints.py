@@ -44,7 +44,7 @@ def load_function(folder: Path, name: str) -> Callable[..., Any]:
     home, _, attribute = name.rpartition(":")
     if not home:
         raise InputError(f"policy is {name!r}; expected FILE.py:NAME or MODULE:NAME.")
-    script = folder / Path(home).expanduser()
+    script = folder / os.path.expanduser(home)
     sys.path.append(
         str((script.parent if home.endswith(".py") else folder).absolute())
     )  # for its own imports

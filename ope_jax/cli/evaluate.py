@@ -32,6 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
         checkpoints = find_checkpoints(settings.get("checkpoints", ()))
         check_targets(settings | {"checkpoints": checkpoints})
         candidates, names = load_policies(settings.get("policy", ()), checkpoints)
+        check_targets(settings)
         options.setdefault("names", names)
     log = read_or_stream(settings["log"], **pick(settings, READING))
     if candidates is None and not log.names:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,11 +11,19 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ope_jax.cli.output import show
 from ope_jax.cli.settings import EVALUATING, POLICIES, READING, WRITING, add_flags
 from ope_jax.core.errors import InputError
 
+# Those that end a process by default, and can be caught.
+STOPPING = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGALRM", "SIGUSR1", "SIGUSR2", "SIGXCPU"
+
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._negative_number_matcher = re.compile(r"-(\.?\d|inf)", re.IGNORECASE)  # not flags: -1e3 and -inf
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See {self.prog} --help.")
 
@@ -88,7 +97,7 @@ def _run(argv: Sequence[str] | None) -> None:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"ope-jax: {message}", file=sys.stderr)
+    show(f"ope-jax: {message}", sys.stderr)
     return status
 
 
@@ -101,7 +110,9 @@ def _signals() -> Iterator[list[int]]:
         caught.append(number)
         raise KeyboardInterrupt
 
-    before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    numbers = (getattr(signal, name) for name in STOPPING if hasattr(signal, name))
+    # One that is ignored, as under nohup, stays so.
+    before = {n: signal.signal(n, stop) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
     try:
         yield caught
     finally:

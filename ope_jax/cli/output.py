@@ -1,19 +1,34 @@
 """Printing a report, and writing it to files."""
 
+import os
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO
 
-from ope_jax.core.errors import InputError
+from ope_jax.core.errors import InputError, printable
 from ope_jax.report.files import check_writable, write_whole
 
 
 def check_targets(settings: Mapping[str, Any]) -> None:
     """Refuse, before any work, outputs that cannot be written or that would replace an input."""
     inputs = [settings.get(name) for name in ("log", "join", "config")] + settings.get("checkpoints", [])
-    taken = [path.resolve() for path in inputs if path]
+    inputs += [
+        folder / os.path.expanduser(name.rpartition(":")[0]) for folder, name in settings.get("policy", ())
+    ]
+    inputs += [
+        getattr(module, "__file__", None) for module in list(sys.modules.values())
+    ]  # that a policy imported
+    given = [Path(os.path.expanduser(path)) for path in inputs if isinstance(path, str | Path)]
+    taken: list[Path] = []
     for target in filter(None, map(settings.get, ("output", "html"))):
         path = target.resolve()
+        # A folder may link to files elsewhere.
+        taken = taken or [
+            each.resolve()
+            for top in given
+            for each in (top, *(top.rglob("*") if top.is_dir() and path.exists() else ()))
+        ]
         if any(path.is_relative_to(other) for other in taken):
             raise InputError(
                 f"{target} is an input or another output, or lies in the log. Write somewhere else."
@@ -22,9 +37,11 @@ def check_targets(settings: Mapping[str, Any]) -> None:
         taken.append(path)
 
 
-def show(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+def show(text: str, stream: TextIO | None = None) -> None:
+    """Text from a file must not drive the terminal."""
+    stream = stream or sys.stdout
+    encoding, lines = stream.encoding or "utf-8", map(printable, text.split("\n"))
+    print("\n".join(lines).encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
 def deliver(

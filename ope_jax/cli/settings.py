@@ -1,6 +1,7 @@
 """Every setting once: as a flag, and under the same name in a TOML file. Imports nothing heavy."""
 
 import argparse
+import os
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -168,7 +169,7 @@ def _checked(setting: Setting, value: Any, path: Path) -> Any:
         )
         raise InputError(f"{path}: {setting.name} is {value!r}; expected {expected}.")
     if setting.kind is Path:
-        items = [path.parent / Path(item).expanduser() for item in items]
+        items = [path.parent / os.path.expanduser(item) for item in items]
     return items if several else items[0]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 # Together these cut the time to compile to a third, and such programs run no slower.
-CPU_OPTIONS = {
+CPU_OPTIONS: dict[str, Any] = {
     "xla_backend_optimization_level": 1,
     "xla_cpu_use_fusion_emitters": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",

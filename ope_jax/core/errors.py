@@ -33,3 +33,8 @@ def optional(module: str, extra: str) -> Any:
         raise InputError(
             f'This needs {library}: pip install {library}, or in the checkout pip install ".[{extra}]"'
         ) from None
+
+
+def printable(text: str) -> str:
+    """Names come from files: control characters in them must not drive the terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -5,7 +5,7 @@ neither the window nor the cap on rows favours short or long episodes.
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import chex
 import jax
@@ -17,6 +17,7 @@ from ope_jax.core.checks import check_count
 from ope_jax.core.endings import Endings
 from ope_jax.core.episodes import PER_STEP, Episodes, Fields, require_leading
 from ope_jax.core.errors import InputError, suggest
+from ope_jax.core.resets import AUTORESETS, TracedEpisodes, repeats_its_start, spends_a_step
 
 FIELDS = (*PER_STEP, "done", "terminated", "next_observations")
 MAX_CELLS = 2**30
@@ -40,6 +41,7 @@ class Window(NamedTuple):
     filled: chex.Numeric
     starts_at_reset: chex.Numeric
     step_major: bool
+    autoreset: str | None
 
 
 def from_rollout(
@@ -56,6 +58,7 @@ def from_rollout(
     starts_at_reset: bool | Array = False,
     horizon: int | None = None,
     max_episodes: int | None = None,
+    autoreset: Literal["same_step", "next_step"] | None = None,
 ) -> Cut:
     """The episodes that begin in a rollout of [steps, envs, ...] arrays, and how many did not fit.
 
@@ -72,6 +75,8 @@ def from_rollout(
         horizon: value only the first so many steps of each episode.
         max_episodes: the number of rows, needed under `jit`. The earliest episodes are kept; spare rows have
             length 0. Without it the result has a row for each episode and is as wide as the longest.
+        autoreset: "next_step" if the row after a `done` is spent on the reset, as by default in Gymnasium. By default
+            the rollout is looked at to tell.
 
     >>> done = np.array([[False], [True], [True]])
     >>> ope.from_rollout(rewards=np.ones((3, 1)), done=done, starts_at_reset=True).episodes.lengths
@@ -89,7 +94,7 @@ def from_rollout(
         "next_observations": next_observations,
     }
     steps, _ = _checked_shape(fields, "steps, envs")
-    return _cut(fields, Window(0, steps, starts_at_reset, step_major=True), horizon, max_episodes)
+    return _cut(fields, Window(0, steps, starts_at_reset, True, autoreset), horizon, max_episodes)
 
 
 def from_buffer(
@@ -99,6 +104,7 @@ def from_buffer(
     starts_at_reset: bool | Array = False,
     horizon: int | None = None,
     max_episodes: int | None = None,
+    autoreset: Literal["same_step", "next_step"] | None = None,
 ) -> Cut:
     """`from_rollout` for the state of a flashbax trajectory or flat buffer, partly filled or wrapped.
 
@@ -106,7 +112,7 @@ def from_buffer(
         state: has `experience` of [envs, steps, ...], `current_index` and `is_full`.
         fields: from `experience` to a dict of `from_rollout`'s arrays: `rewards`, `done` and any others.
         starts_at_reset: the first step ever added began an episode. It counts until the buffer is full.
-        horizon, max_episodes: as in `from_rollout`.
+        horizon, max_episodes, autoreset: as in `from_rollout`.
 
     >>> from types import SimpleNamespace
     >>> steps = {"rewards": np.ones((1, 4)), "done": np.array([[0, 1, 1, 0]])}
@@ -130,7 +136,7 @@ def from_buffer(
     full, index = state.is_full, state.current_index
     xp = namespace(full, index, starts_at_reset)
     known_start = xp.logical_and(xp.asarray(starts_at_reset), xp.logical_not(full))
-    window = Window(xp.where(full, index, 0), xp.where(full, steps, index), known_start, step_major=False)
+    window = Window(xp.where(full, index, 0), xp.where(full, steps, index), known_start, False, autoreset)
     return _cut(given, window, horizon, max_episodes)
 
 
@@ -152,7 +158,7 @@ def _cut(fields: dict[str, PyTree], window: Window, horizon: int | None, max_epi
         if count is not None:
             check_count(name, count)
     flags = fields["done"], fields["done"] if fields["terminated"] is None else fields["terminated"]
-    traced = any(isinstance(x, jax.core.Tracer) for x in (*flags, *window))
+    traced = any(isinstance(x, jax.core.Tracer) for x in (*flags, *window[:3]))
     if traced and max_episodes is None:
         raise InputError("Under jit, vmap or scan the number of rows must be fixed: pass max_episodes.")
     xp: Any = jnp if traced else np
@@ -162,9 +168,10 @@ def _cut(fields: dict[str, PyTree], window: Window, horizon: int | None, max_epi
     if at_reset.shape not in ((), (envs,)):
         raise InputError(f"starts_at_reset has shape {at_reset.shape}; expected one flag, or {envs}.")
     ends = xp.roll(done | terminal, -oldest, 0)
+    skipped = _reset_rows(fields, window, ends, traced)
     limit = min(horizon or steps, steps)
     _require_room(max_episodes or 0, limit)
-    start, env, lengths, left_out = _locate(ends, filled, at_reset != 0, max_episodes)
+    start, env, lengths, left_out = _locate(ends, skipped, filled, at_reset != 0, max_episodes)
     lengths = xp.minimum(lengths, limit)
     width = limit if max_episodes else int(lengths.max())
     _require_room(len(lengths), width)
@@ -182,14 +189,46 @@ def _cut(fields: dict[str, PyTree], window: Window, horizon: int | None, max_epi
     unknown = _unknown_returns(lengths, ~(terminated | truncated), width)
     if traced:
         per_step["rewards"] = jnp.where(unknown[:, None], np.nan, per_step["rewards"])
-    episodes = Episodes(
+    clusters = None
+    if fields["observations"] is not None:
+        starts = jax.tree.map(lambda x: x[:, 0], per_step["observations"])
+        repeats = repeats_its_start(starts, env, lengths > 0, envs)
+        if isinstance(repeats, jax.core.Tracer) or repeats:
+            clusters = namespace(repeats).where(repeats, env, xp.arange(len(env)))
+    episodes = (TracedEpisodes if isinstance(clusters, jax.core.Tracer) else Episodes)(
         **per_step,
         lengths=lengths,
         terminated=terminated,
         truncated=truncated,
+        clusters=clusters,
         final_observations=take(fields["next_observations"], last, env),
     )
     return Cut(episodes, left_out)
+
+
+def _reset_rows(fields: dict[str, PyTree], window: Window, ends: Array, traced: bool) -> Array:
+    """1 if the row after an end is the reset, and else 0."""
+    if window.autoreset not in (None, *AUTORESETS):
+        raise InputError(f"autoreset is {window.autoreset!r}: {suggest(str(window.autoreset), AUTORESETS)}")
+    given = [fields[name] for name in ("rewards", "observations", "next_observations")]
+    if window.autoreset or (
+        not traced and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(given))
+    ):
+        return np.array(window.autoreset == "next_step", int)
+    xp: Any = jnp if traced else np
+    written = xp.arange(len(ends))[:, None] < window.filled - 1
+
+    def in_order(x: Array) -> Array:
+        return (
+            xp.asarray(x)
+            if window.step_major
+            else xp.roll(xp.asarray(x).swapaxes(0, 1), -xp.asarray(window.oldest), 0)
+        )
+
+    rewards, observations, following = jax.tree.map(in_order, given)
+    return spends_a_step(
+        ends & written, rewards, observations, following, xp.asarray(window.starts_at_reset) != 0
+    ).astype(int)
 
 
 def _require_room(rows: int, width: int) -> None:
@@ -200,12 +239,17 @@ def _require_room(rows: int, width: int) -> None:
         )
 
 
-def _locate(ends: Array, filled: Array, at_reset: Array, rows: int | None) -> tuple[Array, ...]:
+def _locate(
+    ends: Array, skipped: Array, filled: Array, at_reset: Array, rows: int | None
+) -> tuple[Array, ...]:
     """The first step, environment and logged length of the earliest `rows` episodes, and how many more."""
     xp = namespace(ends)
     steps, envs = ends.shape
     step = xp.arange(steps)[:, None]
-    begins = xp.concatenate([xp.broadcast_to(at_reset, (1, envs)), ends[:-1]]) & (step < filled)
+    begins = xp.concatenate([xp.broadcast_to(at_reset, (1, envs)), ends[:-1]])
+    # A reset's row follows an end, so the one at step 0 is known only from a flag for each environment.
+    late = xp.pad(begins & ((step > 0) | (at_reset.ndim > 0)), ((1, 0), (0, 0)))[:steps]
+    begins = xp.where(skipped, late | (begins & (step == 0) & (at_reset.ndim == 0)), begins) & (step < filled)
     stops = xp.minimum(xp.where(ends, step + 1, steps), filled)
     count = begins.sum()
     first: Array

@@ -14,6 +14,7 @@ from ope_jax.core.checks import require_indices
 from ope_jax.core.episode_keys import Keyer, cluster_ids
 from ope_jax.core.episodes import UNPACK_HINT, Episodes, check_shapes
 from ope_jax.core.errors import InputError
+from ope_jax.core.resets import TracedEpisodes
 from ope_jax.core.rollouts import Cut
 from ope_jax.core.steps import Steps, pack
 from ope_jax.logs.log import Log
@@ -135,6 +136,10 @@ def _checked_pack(episodes: Episodes) -> Steps:
     }
     episodes = replace(episodes, **{name: np.asarray(x) for name, x in lists.items()})
     check_shapes(episodes)
+    if isinstance(episodes, TracedEpisodes) and len(np.unique(np.asarray(episodes.clusters))) == len(
+        episodes.lengths
+    ):
+        episodes = replace(episodes, clusters=None)
     lengths, horizon = np.asarray(episodes.lengths), np.shape(episodes.rewards)[1]
     require_indices(lengths, horizon + 1, "lengths", "episode {}".format)
     if not lengths.any():

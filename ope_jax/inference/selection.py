@@ -40,7 +40,7 @@ def correlated_noise(covariance: np.ndarray, seed: int) -> np.ndarray:
     root = np.linalg.cholesky(correlation).astype(np.float32)
     draws = int(np.clip(DRAWN_CELLS // max(len(size), 1), *DRAWS))
     return (
-        np.random.default_rng(seed).standard_normal((draws, len(size)), np.float32)
+        np.random.default_rng(seed % 2**32).standard_normal((draws, len(size)), np.float32)
         @ root[np.argsort(order)].T
     )
 

@@ -45,6 +45,7 @@ class Options:
     join: Any = None
     on: Sequence[str] = ()
     late: str | None = None
+    sizes: tuple[int, ...] = ()  # of the parts of an action; only a format can tell these
 
     @property
     def continuous(self) -> bool:
@@ -53,7 +54,7 @@ class Options:
 
 def make_options(given: Mapping[str, Any]) -> Options:
     """Checked options. One name may stand for a list of one."""
-    known = [option.name for option in fields(Options)]
+    known = [option.name for option in fields(Options) if option.name != "sizes"]
     for name in given:
         if name not in known:
             raise InputError(

@@ -6,19 +6,26 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ope_jax.core.errors import InputError
-from ope_jax.logs.formats.database import connect
+from ope_jax.logs.formats.database import connect, with_constants
 from ope_jax.logs.formats.files import blame
 from ope_jax.logs.formats.join import Lookup, joined, load_lookup
 from ope_jax.logs.formats.sources import name_of, open_table, parts_of
-from ope_jax.logs.formats.table import Fetch, Table, key, listing
+from ope_jax.logs.formats.table import FILE_COLUMN, Fetch, Table, is_rllib, key, listing
+from ope_jax.logs.formats.values import times
 from ope_jax.logs.options import Options
 from ope_jax.logs.schema.layout import Layout, find_layout
+from ope_jax.logs.schema.names import GROUPS, IDS, PROPENSITIES
 from ope_jax.logs.schema.profile import Profile
-from ope_jax.logs.schema.rows import Rows, parse, row_place
+from ope_jax.logs.schema.rows import Rows, parse, row_place, size
 from ope_jax.logs.schema.schema import Schema, make_schema
+from ope_jax.logs.schema.seams import Seams, suspected_time
 
 PIECE_VALUES = 2**23  # wide rows make shorter pieces
+# A format's own choice of a column gives way to the user's choice of any of these.
+RIVALS = {"behavior_prob": set(PROPENSITIES), "next_observation": {"observation", "next_observation"}}
 
 
 @dataclass
@@ -33,10 +40,17 @@ class Scanner:
     def pieces(self, profile: Profile | None = None) -> Iterator[Rows]:
         """Checked rows in the order of the source, each piece added to `profile` first."""
         anchors = {"reward", "rewards", *map(key, self.options.columns.get("reward") or ())}
+        seams = profile.seams if profile else Seams()
+        by_file = any(FILE_COLUMN in (own or ()) for own in self.options.columns.values())
         with closing(connect()) as connection:
             for part in parts_of(self.source):
                 with blame(part.name), open_table(connection, part, anchors) as table:
-                    yield from self._read(self._joined(table), profile)
+                    named = with_constants(table, {FILE_COLUMN: part.name}) if by_file else table
+                    for rows in self._read(self._joined(named), profile):
+                        yield seams.mark(
+                            rows, part.name if part.among_files else None, is_rllib(table.columns)
+                        )
+                        del rows  # before the next piece is read
 
     def schema(self, profile: Profile) -> Schema:
         with blame(name_of(self.source)):
@@ -52,16 +66,30 @@ class Scanner:
 
     def _read(self, table: Table, profile: Profile | None) -> Iterator[Rows]:
         self.notes += tuple(note for note in table.notes if note not in self.notes)
-        layout = find_layout(table.columns, self.options.columns)
+        chosen = {key(name) for name in self.options.columns}
+        usual = {
+            role: own
+            for role, own in table.defaults.get("columns", {}).items()
+            if not chosen & RIVALS.get(role, {role})
+        }
+        layout = find_layout(table.columns, usual | dict(self.options.columns))
         if self.layout is None:
-            self.layout = layout
+            self.layout = replace(layout, suspect=suspected_time(table, layout))
             unset = {
-                name: value for name, value in table.defaults.items() if getattr(self.options, name) is None
+                name: value
+                for name, value in table.defaults.items()
+                if name != "columns" and not getattr(self.options, name)
             }
             self.options = replace(self.options, **unset)
-        own = _own_names(self.layout, layout)
-        ids = [own[self.layout.title(role)] for role in ("episode", "cluster") if role in self.layout.parts]
-        request = Fetch(list(own.values()), ids)
+        own, parts = _own_names(self.layout, layout), self.layout.parts
+        suspect = (
+            [self.layout.suspect] * (self.layout.suspect in table.columns) if self.layout.suspect else []
+        )
+        ids, labels = (
+            [own[name] for role in roles if role in parts for name in parts[role].columns]
+            for roles in (IDS, (*GROUPS, "time"))
+        )
+        request = Fetch([*own.values(), *suspect], ids, set(labels))
         for span in self._spans(table, request):
             fetched = table.fetch(replace(request, span=span))
             columns = {name: fetched.pop(spelt) for name, spelt in own.items()}
@@ -70,6 +98,11 @@ class Scanner:
                 rows = parse(columns, self.layout, place)
                 if profile is not None:
                     profile.add(rows, self.layout, place, table.name)
+                if self.layout.suspect:
+                    stamps = fetched.pop(suspect[0]) if suspect else np.full(size(rows), np.nan)
+                    rows["suspected_time"] = (
+                        times(stamps).astype(float) if stamps.ndim == 1 else np.zeros(size(rows))
+                    )
                 del columns, place
                 yield rows
                 del rows  # before the next piece is read

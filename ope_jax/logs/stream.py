@@ -1,6 +1,7 @@
 """Logs larger than memory, as batches of whole episodes."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Unpack
@@ -69,7 +70,9 @@ class Stream:
         self._sorted = None
         if not arrival.in_order:
             pieces = _with_progress(self._pieces(), "sorting")
-            self._sorted = SortedRows(pieces, arrival.types, profile.shapes, self._batch_rows)
+            self._sorted = SortedRows(
+                pieces, arrival.types, defaultdict(tuple, profile.shapes), self._batch_rows
+            )
 
     def __iter__(self) -> Iterator[Log]:
         packer = Packer(self.schema, self._scanner.source)

@@ -15,6 +15,7 @@ from ope_jax.core.arrays import Array, divide, namespace, sum_by
 from ope_jax.core.checks import check_confidence, check_count, check_gamma
 from ope_jax.core.endings import Endings, is_censored
 from ope_jax.core.episodes import Episodes
+from ope_jax.core.sharding import left_to_compiler
 from ope_jax.estimators.block import Block, PaddedLog, View
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.outcomes import outcomes_of
@@ -92,7 +93,8 @@ def _estimate(
     episodes: Episodes, scores: Scores, gamma: chex.Numeric, plan: Plan, confidence: float, block: int
 ) -> Estimates:
     with jax.default_matmul_precision("highest"):  # a GPU would round these sums to TF32
-        return estimate_plan(episodes, scores, gamma, plan, confidence, block)
+        run = partial(estimate_plan, plan=plan, confidence=confidence, group=block)
+        return left_to_compiler(run, (episodes, scores, gamma))
 
 
 def estimate_plan(

@@ -15,6 +15,7 @@ from ope_jax.core.checks import check_confidence, check_count, check_gamma
 from ope_jax.core.endings import Endings
 from ope_jax.core.episodes import Episodes
 from ope_jax.core.errors import InputError
+from ope_jax.core.resets import TracedEpisodes
 from ope_jax.estimators.block import Block, View
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.log_weights import ZERO
@@ -106,6 +107,8 @@ class Running:
         """With one more batch. Its unfinished episodes are corrected for within the batch."""
         require_scores(episodes, scores)
         require_inputs(self.plan.estimators, given_inputs(episodes.behavior_logp, scores, False))
+        if isinstance(episodes, TracedEpisodes):
+            episodes = replace(episodes, clusters=None)
         if episodes.clusters is not None:
             raise InputError(
                 "A running state cannot follow clusters from batch to batch: use ope.evaluate on the batches."

@@ -52,9 +52,9 @@ def heading(summary: dict[str, Any], name: str | None = None) -> str:
 def leads_with_guess(summary: dict[str, Any]) -> bool:
     """Where only the models can tell candidates apart."""
     selection = summary["selection"]
-    guessed = any(
-        c["estimator"] == MODEL and c["name"] in selection["shortlist"] for c in summary["candidates"]
-    )
+    least = summary["logged"]["value"] if summary["logged"] else -np.inf
+    listed = (c for c in summary["candidates"] if c["name"] in selection["shortlist"])
+    guessed = any(c["estimator"] == MODEL and c["value"] > least for c in listed)
     return guessed and selection["recommended"] is None and bool(selection["guess"])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from os.path import commonprefix
 from unicodedata import east_asian_width
 
-from ope_jax.report.text import printable
+from ope_jax.core.errors import printable
 
 ROOM = 32  # ordinary letters, in a plot
 CONTEXT = 4  # letters kept of what all names share

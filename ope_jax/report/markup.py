@@ -3,7 +3,8 @@
 from typing import Any
 from xml.etree.ElementTree import Element
 
-from ope_jax.report.text import numbers, printable
+from ope_jax.core.errors import printable
+from ope_jax.report.text import numbers
 
 Child = Element | str | None
 

@@ -1,6 +1,6 @@
 """Why a candidate got its verdict, and what to do next: the rules and findings that hold of it."""
 
-from ope_jax.core.findings import Verdict
+from ope_jax.core.findings import MODEL, Verdict
 from ope_jax.inference import planning
 from ope_jax.inference.evidence import Evidence
 from ope_jax.inference.rules import FEW_EPISODES, Facts
@@ -39,7 +39,12 @@ def more_episodes(evidence: Evidence, k: int) -> int | None:
 def _range_reasons(evidence: Evidence, k: int, name: str) -> list[str]:
     (least, greatest), value = evidence.returns, evidence.estimates.value[name][k]
     outside = max(least - value, value - greatest) > 1e-5 * abs(value)
-    if not outside or evidence.continuing or evidence.estimates.verdict[name][k] >= Verdict.NO_OVERLAP:
+    if (
+        not outside
+        or name == MODEL
+        or evidence.continuing
+        or evidence.estimates.verdict[name][k] >= Verdict.NO_OVERLAP
+    ):
         return []
     return [
         f"It lies outside the range of the logged returns, [{least:.4g}, {greatest:.4g}]. Weights and model "

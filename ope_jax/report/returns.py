@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ope_jax.core.errors import InputError
+from ope_jax.core.errors import InputError, printable
 from ope_jax.core.findings import Verdict
 from ope_jax.inference.distribution import ReturnDistribution, return_distribution
 from ope_jax.inference.evidence import Evidence
 from ope_jax.report.summary import plain
-from ope_jax.report.text import numbers, printable
+from ope_jax.report.text import numbers
 
 TAIL = 0.1
 

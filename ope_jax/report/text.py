@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Any
 
+from ope_jax.core.errors import printable
 from ope_jax.report.decision import heading, listing, paragraphs
 
 WIDTH = 110
@@ -76,11 +77,6 @@ def render(summary: dict[str, Any], truth: Sequence[float] | None = None) -> str
         _wrapped(provenance(summary)),
     ]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
-
-
-def printable(text: str) -> str:
-    """Names come from files: control characters in them must not drive the terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _wrapped(text: str, indent: str = "") -> list[str]:

@@ -68,5 +68,6 @@ check_pure("candidates", AxisType.Auto)
 check_evaluate()
 if PROCESSES == 1:
     check_pure("episodes", AxisType.Explicit)
+    check_pure("candidates", AxisType.Explicit)
     log = random_log(1, 200, 7, candidates=4)
     assert_same(ope.evaluate(*log, gamma=0.9, compile=True).evidence.estimates, exact(*log), 1e-5)

@@ -1,15 +1,19 @@
 """From rows in any order to whole episodes, one after another."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ope_jax.core.checks import Place
 from ope_jax.core.errors import InputError
 from ope_jax.core.steps import spans
-from ope_jax.logs.formats.table import listing
+from ope_jax.logs.formats.table import FILE_COLUMN, listing
 from ope_jax.logs.formats.values import comparable, label, run_starts, spelt_out
+from ope_jax.logs.schema.layout import Layout
+from ope_jax.logs.schema.names import how_to_map
 from ope_jax.logs.schema.rows import Rows, gather, size, take
+from ope_jax.logs.schema.seams import ended, jumps
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,17 @@ class Grouped:
             return f"episode {label(self.ids[episode])}, step {step}"
 
         return name
+
+    def within(self, marks: np.ndarray) -> np.ndarray:
+        """The marked rows, of all but the log's last, that have another of their episode after them."""
+        marks = marks.copy()
+        marks[self.lasts[:-1]] = False
+        return np.flatnonzero(marks)
+
+    def refuse_within(self, marks: np.ndarray, cause: Callable[[str], str], advice: str) -> None:
+        if len(rows := self.within(marks)):
+            more = f" (and {len(rows) - 1:,} more such rows)" * (len(rows) > 1)
+            raise InputError(f"{cause(self.place(int(rows[0])))}{more}. {advice}")
 
     def keep(self, wanted: np.ndarray) -> "Grouped":
         lengths = self.lengths[wanted]
@@ -66,11 +81,14 @@ def episode_starts(rows: Rows) -> np.ndarray:
     if "step" in rows:
         begins[1:] = rows["step"][1:] <= rows["step"][:-1]
     else:
-        begins[1:] = _ended(rows)[:-1]
+        begins[1:] = ended(rows)[:-1]
+        begins |= rows.get("begins", False)
+        begins &= ~rows.get("closing", np.False_) | (np.arange(len(begins)) == 0)
+        begins[1:] |= rows["closing"][:-1] if "closing" in rows else False
     return np.flatnonzero(begins)
 
 
-def group(rows: Rows, before: int) -> Grouped:
+def group(rows: Rows, before: int, layout: Layout) -> Grouped:
     """Episodes in the order of their ids, each in the order of its steps, after `before` others."""
     starts = episode_starts(rows)
     broken = _broken_steps(rows, starts)
@@ -84,19 +102,86 @@ def group(rows: Rows, before: int) -> Grouped:
     grouped = Grouped(rows, starts, np.diff(starts, append=size(rows)), ids)
     if len(broken):
         _refuse_steps(grouped, broken)
+    if "episode" in rows and "step" not in rows and "time" in rows:
+        grouped = _by_time(grouped, layout)
+    grouped = _closed(grouped)
+    if "episode" in rows and "step" not in rows and "time" not in rows:
+        _check_file_order(grouped, layout)
     if "truncated" in rows:
-        early = _ended(rows).copy()
-        early[grouped.lasts] = False
-        if early.any():
-            raise InputError(
-                f"An end flag is set at {grouped.place(int(early.argmax()))}, but the episode goes on "
-                f"({np.count_nonzero(early):,} such rows). Give each episode an id of its own."
-            )
+        advice = (
+            "Give each episode an id of its own; or, if the flag marks a goal and not an end, set it to none."
+        )
+        grouped.refuse_within(
+            ended(grouped.rows)[:-1],
+            lambda at: f"An end flag is set at {at}, but the episode goes on",
+            advice,
+        )
     return grouped
 
 
-def _ended(rows: Rows) -> np.ndarray:
-    return rows["truncated"] | rows["terminated"] if "terminated" in rows else rows["truncated"]
+def _by_time(grouped: Grouped, layout: Layout) -> Grouped:
+    rows, time = grouped.rows, grouped.rows["time"]
+    backwards = grouped.within(time[1:] < time[:-1])
+    if not len(backwards):
+        return grouped
+    episode = np.repeat(np.arange(len(grouped.starts)), grouped.lengths)
+    closing = rows.get("closing", np.zeros(len(time), bool))
+    grouped = replace(grouped, rows=gather(rows, order := np.lexsort((closing, time, episode))))
+    shuffled = np.isin(episode, episode[backwards])
+    grouped.refuse_within(
+        (np.diff(time[order]) == 0) & (shuffled & ~closing[order])[1:],
+        lambda at: (
+            f"Two rows have the same {layout.title('time')} at {at}, in an episode whose rows are not in order"
+        ),
+        "Give finer times, or a step column.",
+    )
+    return grouped
+
+
+def _closed(grouped: Grouped) -> Grouped:
+    """A closing row's reward and flags go to the step before it."""
+    rows, closing = dict(grouped.rows), grouped.rows.get("closing", np.False_)
+    if not closing.any():
+        return grouped
+    closed = closing[grouped.lasts] & (grouped.lengths > 1)
+    stray = closing.copy()
+    stray[at := grouped.lasts[closed]] = False
+    if stray.any():
+        raise InputError(
+            f"There is no action at {grouped.place(int(stray.argmax()))}. Only a row that closes an episode, after "
+            "its last step, may go without."
+        )
+    for role in rows.keys() & {"reward", "terminated", "truncated"}:
+        rows[role] = rows[role].copy()
+        rows[role][at - 1] += rows[role][at]
+    lengths = grouped.lengths - closed
+    return Grouped(take(rows, np.flatnonzero(~closing)), np.cumsum(lengths) - lengths, lengths, grouped.ids)
+
+
+def _check_file_order(grouped: Grouped, layout: Layout) -> None:
+    """With no step or time, an episode's rows are taken as they come. Refuse where the log says otherwise."""
+    rows = grouped.rows
+    if "suspected_time" in rows and layout.suspect:
+        grouped.refuse_within(
+            rows["suspected_time"][1:] < rows["suspected_time"][:-1],
+            lambda at: f"There is no step column, and {layout.suspect} runs backwards after {at}",
+            f"To order the rows by it, say {how_to_map('time', layout.suspect)}; if not, set time to none.",
+        )
+    if "next_observation/0" in rows:
+        grouped.refuse_within(
+            jumps(rows),
+            lambda at: f"{layout.title('next_observation')} at {at} is not the next row's observation",
+            "Rows are missing or out of order, or an id is used twice. Add a step or time column; if it is something "
+            "else, set next_observation to none.",
+        )
+    elif "file" in rows:
+        own = layout.parts["episode"].columns
+        grouped.refuse_within(
+            np.diff(rows["file"]) != 0,
+            lambda at: f"There is no step column, and the id comes back in another file after {at}",
+            f"If ids restart in each file, say columns={{'episode': {[FILE_COLUMN, *own]}}}, or --column "
+            f"episode={','.join([FILE_COLUMN, *own])}. If episodes span files, add a step or time column.",
+        )
 
 
 def _broken_steps(rows: Rows, starts: np.ndarray) -> np.ndarray:
@@ -140,5 +225,5 @@ def _refuse_steps(grouped: Grouped, broken: np.ndarray) -> None:
     missing = listing(range(steps[row - 1] + 1, min(steps[row], steps[row - 1] + 4)))
     raise InputError(
         f"A step is missing before {grouped.place(row)}{more}: there is no step {missing}. "
-        "Steps go up by 1 within an episode."
+        "Steps go up by 1 within an episode. If this is a timestamp, map it as time and set step to none."
     )

@@ -31,19 +31,24 @@ class Packer:
     episodes: int = 0
     steps: int = 0
     packed: int = 0
+    closing: int = 0
     late: Count = field(default_factory=Count)
     unfinished: Count = field(default_factory=Count)
 
     def pack(self, rows: Rows) -> Log | None:
         """`rows` hold whole episodes. None if all of them are left out."""
-        grouped = group(rows, self.episodes)
+        grouped = group(rows, self.episodes, self.schema.layout)
         self.episodes += len(grouped.starts)
-        self.steps += size(rows)
+        self.steps += size(grouped.rows)
+        self.closing += size(rows) - size(grouped.rows)
+        late = np.zeros(len(grouped.starts), bool)
         if "step" in rows:
             late = grouped.rows["step"][grouped.starts] != self.schema.first_step
+        elif self.schema.seams.lost:
+            late = grouped.rows["opens_file"][grouped.starts]
+        if late.any():
             self.late.add(grouped, late, grouped.starts)
-            if late.any() and self.schema.options.late != "keep":
-                grouped = grouped.keep(~late)
+            grouped = grouped if self.schema.options.late == "keep" else grouped.keep(~late)
         if not len(grouped.starts):
             return None
         steps, candidates = _with_candidates(self._steps(grouped), grouped, self.schema)
@@ -67,12 +72,16 @@ class Packer:
 
     def close(self, last: Log | None) -> Log:
         """The last batch, with the notes that count over the whole log."""
-        notes = []
+        notes = [
+            f"{self.closing:,} rows have no action and close their episode: their reward counts for its last step."
+        ] * bool(self.closing)
         if self.late.episodes:
-            found = (
-                f"{self.late.episodes:,} of {self.episodes:,} episodes start late, after step "
-                f"{self.schema.first_step} ({self.late})"
+            how = (
+                "may start late, as they open a file and RLlib lost rows between files"
+                if self.schema.seams.lost
+                else f"start late, after step {self.schema.first_step}"
             )
+            found = f"{self.late.episodes:,} of {self.episodes:,} episodes {how} ({self.late})"
             if self.schema.options.late in (None, "refuse") or not self.packed:
                 raise InputError(
                     f"{found}: their first steps are missing. Set late to 'drop' to leave them out, "
@@ -103,6 +112,8 @@ class Packer:
                 fields["terminated"] = rows["terminated"][grouped.lasts]
             else:
                 fields["terminated"] = ~cut & ("episode" in rows or "step" in rows)
+            if schema.seams.broken:  # the rows at the time limit were dropped, with their flags
+                cut = fields["truncated"] = cut | ~fields["terminated"]
             self.unfinished.add(grouped, ~fields["terminated"] & ~cut, grouped.lasts)
         if "observation/0" in rows:
             fields["observations"], _ = encode_observations(rows, "observation", schema.observations)

@@ -68,6 +68,8 @@ def uniform_policy(
             )
         inside = ((steps.actions >= bounds[0]) & (steps.actions <= bounds[1])).reshape(rows, -1).all(1)
         return PolicyColumns(logp=np.where(inside, -parts * math.log(bounds[1] - bounds[0]), -np.inf))
+    if space.sizes:
+        return PolicyColumns(logp=np.broadcast_to(-np.log(space.sizes).sum(), rows))
     if steps.action_mask is not None:
         return PolicyColumns(probs=steps.action_mask / steps.action_mask.sum(1, keepdims=True))
     count = space.count or (steps.behavior_probs.shape[-1] if steps.behavior_probs is not None else None)

@@ -67,7 +67,7 @@ def hdf5_table(path: Path, name: str) -> Iterator[Table]:
         arrays = datasets(file)
         if "episode_0.rewards" in arrays:
             raise InputError(
-                "This is part of a Minari data set: give its folder, with metadata.json in place."
+                "This is part of a Minari data set: name it main_data.hdf5, and give its folder."
             )
         if "num_episodes" in arrays and "rewards_0" in arrays:
             arrays = _d3rlpy_columns(arrays)

@@ -1,8 +1,9 @@
-"""Tables that DuckDB reads: Parquet, JSON lines and data frames."""
+"""Tables that DuckDB reads: what they share, and Parquet."""
 
 import glob
-from collections import Counter
+import re
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,12 +12,12 @@ import duckdb
 import numpy as np
 
 from ope_jax.core.errors import InputError
-from ope_jax.logs.formats.files import MAX_LINE_BYTES
-from ope_jax.logs.formats.table import MAX_DEPTH, Columns, Fetch, Table
+from ope_jax.logs.formats.table import MAX_DEPTH, Columns, Fetch, Table, filled
 
 Connection: TypeAlias = duckdb.DuckDBPyConnection
 Field: TypeAlias = tuple[str, Any]  # an SQL expression and its DuckDB type
 
+_DATES = ("date", "timestamp")
 _NATIVE = {"boolean", "float", "double"} | {
     sign + size for sign in ("", "u") for size in ("tinyint", "smallint", "integer", "bigint")
 }
@@ -65,43 +66,24 @@ def parquet_rows(path: Path, span: range | None = None) -> str:
 
 
 def parquet_table(connection: Connection, path: Path, name: str) -> Table:
+    # DuckDB tells names that differ only in case apart by a suffix.
+    stored = [
+        row[0] for row in connection.execute(f"SELECT name FROM parquet_schema({_file(path)})").fetchall()
+    ]
     fields = fields_of(connection, parquet_rows(path))
+    for column in fields.keys() - set(stored):
+        stem = column.rpartition("_")[0].lower()
+        if own := next((each for each in stored if each.lower() == stem and each not in fields), None):
+            fields = {own if each == column else each: field for each, field in fields.items()}
 
     def fetch(request: Fetch) -> Columns:
         return fetch_fields(connection, parquet_rows(path, request.span), fields, request)
 
-    return Table(name, list(fields), fetch, parquet_size(connection, path)[0])
+    return Table(name, list(fields), fetch, parquet_size(connection, path)[0], dates=dates_among(fields))
 
 
-def load_json(connection: Connection, path: Path) -> str:
-    """Parse JSON records, with types taken from all of them, into a table. Returns its name."""
-    line = min(MAX_LINE_BYTES, max(2**20, 2 * path.stat().st_size))
-    connection.execute(
-        f"CREATE OR REPLACE TEMP TABLE records AS FROM read_json({location(path)}, records = true, "
-        f"sample_size = -1, maximum_depth = {MAX_DEPTH + 4}, map_inference_threshold = -1, "
-        f"field_appearance_threshold = 0, maximum_object_size = {line})"
-    )
-    return "records"
-
-
-def frame_table(connection: Connection, frame: Any, name: str) -> Table:
-    if any(getattr(getattr(frame, "index", None), "names", ())):
-        frame = frame.reset_index(drop=all(level in frame.columns for level in frame.index.names))
-    if hasattr(frame, "collect"):
-        frame = frame.collect()
-    names = frame.column_names if hasattr(frame, "column_names") else getattr(frame, "columns", ())
-    for column, count in Counter(str(column).lower() for column in names).items():
-        if count > 1:
-            raise InputError(f"There are {count} columns named {column!r}.")
-    # By default the type of a pandas column of objects is taken from a sample, and later values are rounded.
-    connection.execute(f"SET pandas_analyze_sample = {2**40}")
-    connection.register("frame", frame)
-    return sql_table(connection, "frame", name)
-
-
-def sql_table(connection: Connection, source: str, name: str) -> Table:
-    fields = fields_of(connection, source)
-    return Table(name, list(fields), lambda request: fetch_fields(connection, source, fields, request))
+def dates_among(fields: dict[str, Field]) -> list[str]:
+    return [name for name, (_, kind) in fields.items() if kind.id.startswith(_DATES)]
 
 
 def fields_of(connection: Connection, source: str) -> dict[str, Field]:
@@ -128,8 +110,17 @@ def fields_of(connection: Connection, source: str) -> dict[str, Field]:
 
 
 def fetch_fields(connection: Connection, source: str, fields: dict[str, Field], request: Fetch) -> Columns:
-    lists = [name for name in request.names if fields[name][1].id in ("list", "array")]
-    plain = {name: _cast(*fields[name], name in request.ids) for name in request.names if name not in lists}
+    """A list that is among the `ids` comes as JSON text."""
+    lists = [
+        name for name in request.names if fields[name][1].id in ("list", "array") and name not in request.ids
+    ]
+    plain = {
+        name: _cast(
+            *fields[name], name in request.ids or (name in request.labels and fields[name][1].id == "hugeint")
+        )
+        for name in request.names
+        if name not in lists
+    }
     columns = {name: filled(values) for name, values in select(connection, source, plain).items()}
     return columns | {name: _fetch_list(connection, source, name, *fields[name]) for name in lists}
 
@@ -143,19 +134,26 @@ def select(connection: Connection, source: str, expressions: dict[str, str]) -> 
     return dict(zip(expressions, result.values(), strict=True))
 
 
-def filled(values: Any) -> np.ndarray:
-    if not np.ma.is_masked(values):
-        return np.asarray(values)
-    empty: Any = None if values.dtype == object else np.nan
-    return np.where(values.mask, empty, values.data)
-
-
 def _cast(sql: str, kind: Any, exact: bool) -> str:
     if str(kind) == "JSON":  # values of mixed types
         return f"({sql} ->> '$')"
     if kind.id in _NATIVE:
         return sql
+    if kind.id in ("list", "array"):
+        return f"to_json({sql})::VARCHAR"
+    if kind.id.startswith(_DATES):
+        return f"make_timestamp(epoch_us({sql}))" if "zone" in kind.id or kind.id == "date" else sql
     return f"{sql}::{'DOUBLE' if kind.id in ('decimal', 'hugeint') and not exact else 'VARCHAR'}"
+
+
+def parse_times(texts: np.ndarray) -> np.ndarray:
+    """Seconds from ISO dates and timestamps, in UTC unless they say otherwise, or from times of day. Else NaN."""
+    with closing(connect()) as connection:
+        connection.execute("SET TimeZone = 'UTC'")
+        connection.register("cells", {"cell": texts})
+        dated = "CASE WHEN regexp_matches(cell::VARCHAR, '^[0-9]{4}') THEN try_cast(cell::VARCHAR AS TIMESTAMPTZ) END"
+        seconds = f"coalesce(epoch({dated}), epoch(try_cast(cell::VARCHAR AS TIME)))"
+        return filled(select(connection, "cells", {"seconds": seconds})["seconds"])
 
 
 def _fetch_list(connection: Connection, source: str, name: str, sql: str, kind: Any) -> np.ndarray:
@@ -166,13 +164,14 @@ def _fetch_list(connection: Connection, source: str, name: str, sql: str, kind: 
         sizes = select(connection, source, {"size": "coalesce(len(item), 0)"})["size"]
         shape = shape or [len(sizes)]
         shape.append(int(sizes.max(initial=0)))
-        if (short := np.flatnonzero(sizes != shape[-1])).size:
+        if (short := np.flatnonzero((sizes != shape[-1]) & (sizes > 0))).size:
             row = short[0] // (len(sizes) // shape[0]) + 1
             raise InputError(
                 f"{name} has {sizes[short[0]]} values at row {row:,} but {shape[-1]} elsewhere: "
                 "the lists in a column must have one length."
             )
-        source, kind = f"(SELECT unnest(item) AS item FROM {source})", kind.children[0][1]
+        whole = "item" if sizes.all() else f"list_resize(coalesce(item, []), {shape[-1]})"  # an empty cell
+        source, kind = f"(SELECT unnest({whole}) AS item FROM {source})", kind.children[0][1]
     return filled(select(connection, source, {name: _cast("item", kind, False)})[name]).reshape(shape)
 
 
@@ -185,7 +184,7 @@ def with_constants(table: Table, constants: dict[str, str]) -> Table:
         columns = table.fetch(replace(request, names=own or table.columns[:1]))
         count = len(next(iter(columns.values())))
         for name in extra.keys() & request.names:
-            number = extra[name].isdecimal() and len(extra[name]) < 19
+            number = re.fullmatch(r"0|[1-9][0-9]{0,17}", extra[name])
             columns[name] = (
                 np.full(count, int(extra[name])) if number else np.full(count, extra[name], object)
             )

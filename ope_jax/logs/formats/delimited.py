@@ -10,18 +10,19 @@ from pathlib import Path
 import numpy as np
 
 from ope_jax.core.errors import InputError
-from ope_jax.logs.formats.database import Connection, filled, literal, location, select
+from ope_jax.logs.formats.database import Connection, literal, location, select
 from ope_jax.logs.formats.files import tidied
-from ope_jax.logs.formats.table import Columns, Fetch, Table, key
-from ope_jax.logs.formats.values import NUMBER
+from ope_jax.logs.formats.table import Columns, Fetch, Table, filled, key
+from ope_jax.logs.formats.values import NUMBER, is_whole
 
 SEPARATORS = ",;\t|"
 HEAD_LINES = 200
 MAX_ROW_BYTES = 2**21
 
-_WHOLE = r"-?(0|[1-9][0-9]{0,14})(\.0*)?"
+_WHOLE = r"-?[0-9]+(\.0*)?"
 _DECIMAL_COMMA = r"[-+]?[0-9]*,[0-9]+([eE][-+]?[0-9]+)?"
 _THOUSANDS = r"[-+]?[1-9][0-9]{0,2},[0-9]{3}"
+_DATE = r"[0-9]{4}-[0-9]{2}-[0-9]{2}([ T].*)?"
 _POINT = r"[-+]?[0-9.,]*\.[0-9.,]+"
 
 
@@ -46,31 +47,69 @@ def _table(connection: Connection, path: Path, name: str, head: list[str], ancho
         f"WHERE coalesce({', '.join(f'c{i}' for i in range(len(header)))}) IS NOT NULL"
     )
 
+    _refuse_swallowed_rows(connection, path, source, header, separator)
+
+    def seen_in(column: str) -> list[str]:
+        return [row[place[column]] for row in sample if any(row[place[column] :][:1])]
+
     def fetch(request: Fetch) -> Columns:
-        seen = {n: [row[place[n]] for row in sample if any(row[place[n] :][:1])] for n in request.names}
-        comma = _has_decimal_commas([x for n in seen if n not in request.ids for x in seen[n]], separator)
+        seen = {column: seen_in(column) for column in request.names}
+        # Among commas as separators, a quoted "0,1" may well be a label.
+        telling = [n for n in seen if n not in request.ids and not (separator == "," and n in request.labels)]
+        comma = _has_decimal_commas([x for n in telling for x in seen[n]], separator)
         number = f"{_DECIMAL_COMMA}|{_WHOLE}" if comma else NUMBER
+        whole = {n for n in seen if all(re.fullmatch(_WHOLE, x) for x in seen[n])}
+        numeric = whole | {
+            n for n in seen if n not in request.ids and all(re.fullmatch(number, x) for x in seen[n])
+        }
 
         def sql(column: str, numeric: bool) -> str:
-            return (_number if numeric else _text)(f"c{place[column]}", comma and column not in request.ids)
+            cell, commas = f"c{place[column]}", comma and column not in request.ids
+            exact = column in whole and (column in request.ids or column in request.labels)
+            return _number(cell, commas, exact) if numeric else _text(cell, commas)
 
-        numeric = {
-            n: all(re.fullmatch(_WHOLE if n in request.ids else number, x) for x in seen[n]) for n in seen
-        }
-        columns = select(connection, source, {n: sql(n, numeric[n]) for n in seen})
+        columns = select(connection, source, {n: sql(n, n in numeric) for n in seen})
         # The first lines can mislead: read again, as text, any column that they took for numbers wrongly.
-        wrong = [n for n in seen if numeric[n] and not _holds(columns[n], n in request.ids)]
+        wrong = [
+            n
+            for n in numeric
+            if np.ma.is_masked(columns[n]) or (n in request.ids and not is_whole(columns[n]))
+        ]
         columns |= select(connection, source, {n: sql(n, False) for n in wrong})
         return {column: filled(values) for column, values in columns.items()}
 
-    return Table(name, [column for column in header if column], fetch)
+    dates = [column for column in header if any(re.fullmatch(_DATE, x) for x in seen_in(column)[:1])]
+    return Table(name, [column for column in header if column], fetch, dates=dates)
+
+
+def _refuse_swallowed_rows(
+    connection: Connection, path: Path, source: str, header: list[str], separator: str
+) -> None:
+    """Two stray quotes make one cell of all the rows between them."""
+    with path.open("rb") as file:
+        if not any(b'"' in block for block in iter(lambda: file.read(2**22), b"")):
+            return
+    cases = " ".join(
+        f"WHEN contains(c{i}, chr(10)) AND len(string_split(c{i}, {literal(separator)})) - 1 >= "
+        f"{max(len(header) - 1, 1)} * (len(string_split(c{i}, chr(10))) - 1) THEN [{literal(column)}, left(c{i}, 60)]"
+        for i, column in enumerate(header)
+    )
+    query = f"FROM (SELECT CASE {cases} END AS found FROM {source}) WHERE found IS NOT NULL LIMIT 1"
+    for ((column, start),) in connection.execute(query).fetchall():
+        raise InputError(
+            f"A quote in column {column!r} opens a cell that swallows whole rows: {start!r}. "
+            'Remove it, or write it as """".'
+        )
 
 
 def _cells(lines: list[str], separator: str) -> list[list[str]]:
+    usual = csv.field_size_limit(MAX_ROW_BYTES)
     try:
         return [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator)]
     except csv.Error as error:
         raise InputError(f"It cannot be read as CSV: {error}.") from None
+    finally:
+        csv.field_size_limit(usual)
 
 
 def _find_header(head: list[str], anchors: Collection[str]) -> tuple[int, str]:
@@ -92,9 +131,17 @@ def _has_decimal_commas(cells: list[str], separator: str) -> bool:
     return bool(commas) and separator == ";" and not any(re.fullmatch(_POINT, cell) for cell in cells)
 
 
-def _number(cell: str, comma: bool) -> str:
+def _number(cell: str, comma: bool, exact: bool) -> str:
+    """NULL if it is none; or, if `exact`, if the number would not tell 7 from 07, or 2^60 from its neighbour."""
     spelt = f"translate({cell}, ',.', '.x')" if comma else cell
-    return f"try_cast(coalesce({spelt}, 'nan') AS DOUBLE)"
+    number = f"try_cast(coalesce({spelt}, 'nan') AS DOUBLE)"
+    plain = f"try_cast({cell} AS BIGINT)::VARCHAR = {cell} OR contains({spelt}, '.')"
+    kept = (
+        f"{cell} IS NULL OR (strlen({cell}) < 16 OR {number} % 1 > 0) AND ({plain})"
+        if exact
+        else f"{cell} IS NULL OR NOT contains({cell}, '_')"
+    )
+    return f"CASE WHEN {kept} THEN {number} END"
 
 
 def _text(cell: str, comma: bool) -> str:
@@ -105,12 +152,3 @@ def _text(cell: str, comma: bool) -> str:
         f"WHEN regexp_full_match(trim({cell}), '{_POINT}') THEN {cell} || ', in a file with decimal commas' "
         f"ELSE {cell} END"
     )
-
-
-def _holds(values: np.ndarray, ids: bool) -> bool:
-    """Whether reading a column as float64 lost nothing."""
-    if np.ma.is_masked(values):
-        return False
-    if not ids or not len(values):
-        return True
-    return bool(values.min() > -(2**53) and values.max() < 2**53 and (values == np.rint(values)).all())

@@ -24,8 +24,16 @@ KINDS = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".h5", ".hdf5"), "hdf5"),
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    **dict.fromkeys((".vw", ".dat"), "vw"),
     ".npz": "npz",
 }
+# A folder with one of these keeps files that are no longer part of it.
+VERSIONED = {
+    "_delta_log": ("Delta Lake", "deltalake.DeltaTable(path).to_pyarrow_table()"),
+    ".hoodie": ("Hudi", "its own reader"),
+    "metadata/*.metadata.json": ("Iceberg", "pyiceberg's table.scan().to_arrow()"),
+}
+NOT_LOGS = (".", "_", "readme", "license", "licence")
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zip", ".zst")
 MAX_BYTES = 32 * 2**30
 MAX_EXPANSION = 500
@@ -68,12 +76,34 @@ def files_in(folder: Path) -> list[Path]:
     """Every log file below `folder`, in order, without the markers and notes that writers leave there."""
     found = []
     for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
+        for mark, (kind, reader) in VERSIONED.items():
+            if any(Path(parent).glob(mark)):
+                raise InputError(
+                    f"{parent} is a {kind} table, which is not read: it keeps files that have been superseded. "
+                    f"Load it with {reader}, and pass that or save it as Parquet."
+                )
         folders[:] = [name for name in folders if not name.startswith((".", "_"))]
-        notes = (".", "_", "readme", "license", "licence")
-        found += [Path(parent, name) for name in names if not name.lower().startswith(notes)]
+        found += [Path(parent, name) for name in names if not name.lower().startswith(NOT_LOGS)]
     if not found:
         raise InputError(f"{folder}: The folder holds no log files.")
     return sorted(found, key=lambda path: natural(str(path)))
+
+
+def members_of(archive: Path) -> list[str]:
+    """The log files in a zip, as `files_in` would find them."""
+    with zipfile.ZipFile(archive) as opened:
+        entries = [each for each in opened.infolist() if not each.is_dir()]
+    require_size(sum(each.file_size for each in entries), archive.stat().st_size)
+    paths = [Path(each.filename) for each in entries]
+    if any(folder in VERSIONED for path in paths for folder in path.parts):
+        raise InputError(
+            "It holds a table with versions, such as Delta Lake's. Load that with its own reader."
+        )
+    shown = (path for path in paths if not any(folder.startswith((".", "_")) for folder in path.parts[:-1]))
+    found = [path.as_posix() for path in shown if not path.name.lower().startswith(NOT_LOGS)]
+    if not found:
+        raise InputError("The archive holds no log files.")
+    return sorted(found, key=natural)
 
 
 def _raise(error: OSError) -> None:
@@ -90,32 +120,29 @@ def require_size(unpacked: int, stored: int) -> None:
 
 
 @contextmanager
-def unpacked(path: Path) -> Iterator[Path]:
-    """`path`, or a temporary file with what it decompresses to."""
+def unpacked(path: Path, member: str = "") -> Iterator[Path]:
+    """`path`, or a temporary file with what it, or that `member` of it, decompresses to."""
     if path.suffix.lower() not in COMPRESSIONS:
         yield path
         return
     stored = path.stat().st_size
     with TemporaryDirectory(prefix="ope-jax-") as folder:
         plain = Path(folder, path.stem)
-        with _decompressor(path) as source, plain.open("wb") as target:
+        with _decompressor(path, member) as source, plain.open("wb") as target:
             while block := source.read(2**22):
                 require_size(target.tell() + len(block), stored)
                 target.write(block)
         yield plain
 
 
-def _decompressor(path: Path) -> Any:
+def _decompressor(path: Path, member: str) -> Any:
     suffix = path.suffix.lower()
     if suffix == ".zst":
         return optional("pyarrow", "frames").input_stream(str(path), compression="zstd")
     if suffix != ".zip":
         return {".gz": gzip, ".bz2": bz2, ".xz": lzma}[suffix].open(path)
     with zipfile.ZipFile(path) as archive:
-        members = [name for name in archive.namelist() if not name.startswith("__MACOSX")]
-        if len(members) != 1:
-            raise InputError(f"The archive holds {len(members)} files; unpack it and give the folder.")
-        return archive.open(members[0])
+        return archive.open(member)
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """Candidates' probabilities from a second table, looked up for each row of the log."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,8 @@ _TEMPLATE = re.compile(r"(.*)\{(.+)\}(.*)")
 class Lookup:
     name: str
     keys: dict[str, Values]
-    columns: Columns
+    columns: list[str]
+    fetch: Callable[[tuple[str, ...]], Columns]  # only what is used is read, and once
     templates: list[str]  # such as "pos{position}": the log's `position` picks the column
 
 
@@ -53,13 +55,20 @@ def load_lookup(log: Table, options: Options) -> Lookup:
             raise InputError(f"{clash[0]!r} is in the log too. Add it to on, or rename it.")
         if len(set(map(key, table.columns))) < len(table.columns):
             raise InputError(f"Two of its columns have the same name: {listing(table.columns, 20)}.")
-        columns = table.fetch(Fetch(table.columns, keys))
+        columns = table.fetch(Fetch(keys, keys))
         if not len(columns[keys[0]]):
             raise InputError("It has no rows.")
         ids = {column: identities(columns.pop(column), column, _row) for column in keys}
         _refuse_repeats(connection, ids)
+        others = [column for column in table.columns if column not in keys]
+
+    @cache
+    def fetch(names: tuple[str, ...]) -> Columns:
+        with blame(name), closing(connect()) as connection, open_table(connection, parts[0], shared) as table:
+            return table.fetch(Fetch(names, labels=names)) if names else {}
+
     chosen = [pattern for patterns in options.columns.values() for pattern in patterns or ()]
-    return Lookup(name, ids, columns, [pattern for pattern in chosen if _TEMPLATE.fullmatch(pattern)])
+    return Lookup(name, ids, others, fetch, [pattern for pattern in chosen if _TEMPLATE.fullmatch(pattern)])
 
 
 def _find(column: str, table: Table) -> str:
@@ -125,8 +134,9 @@ def _pick(
     found = positions([template[1] + x + template[3] for x in text.labels], names)
     rule = f"{lookup.name} has no column {template[0]} for it, only {listing(names)}"
     require_cells(found >= 0, text, template[2], lambda row: _row(offset + row), rule)
+    columns = lookup.fetch(tuple(names[i] for i in found))
     with blame(lookup.name):
-        grid = np.column_stack([numbers(lookup.columns[names[i]], names[i], _row) for i in found])
+        grid = np.column_stack([numbers(columns[names[i]], names[i], _row) for i in found])
     return grid[rows, text.codes]
 
 
@@ -143,16 +153,19 @@ def joined(log: Table, lookup: Lookup) -> Table:
     def fetch(request: Fetch) -> Columns:
         own = [name for name in request.names if name in log.columns]
         names = list(dict.fromkeys([*own, *keys, *pickers.values()]))
-        columns = log.fetch(replace(request, names=names))
+        columns = log.fetch(replace(request, names=names, labels=[*request.labels, *keys]))
         offset = request.span.start if request.span else 0
         if not len(columns[keys[0]]):
             return dict.fromkeys(request.names, columns[keys[0]])
         rows = _match(lookup, {column: columns[column] for column in keys}, offset)
+        others = lookup.fetch(
+            tuple(name for name in request.names if name not in own and name not in templates)
+        )
         for name in request.names:
             if name in templates:
                 columns[name] = _pick(lookup, templates[name], columns[pickers[name]], rows, offset)
             elif name not in own:
-                columns[name] = lookup.columns[name][rows]
+                columns[name] = others[name][rows]
         return columns
 
     return replace(log, columns=[*log.columns, *added, *templates], fetch=fetch)

@@ -22,25 +22,34 @@ def data_folder(path: Path) -> Path | None:
     for folder in (
         (path / "data", path) if path.is_dir() else (path.parent,) * (path.name == "main_data.hdf5")
     ):
-        if (folder / "metadata.json").is_file() and (folder / "main_data.hdf5").exists() | (
-            folder / "0"
-        ).is_dir():
+        if (folder / "main_data.hdf5").is_file() or (
+            (folder / "metadata.json").is_file() and (folder / "0").is_dir()
+        ):
             return folder
     return None
 
 
 @contextmanager
 def minari_table(folder: Path, name: str) -> Iterator[Table]:
-    metadata = json.loads((folder / "metadata.json").read_text("utf-8"))
-    spaces = {kind: json.loads(metadata[f"{kind}_space"]) for kind in ("observation", "action")}
-    shapes = dict(shape for kind, space in spaces.items() for shape in _shapes(f"{kind}s", space))
     with ExitStack() as stack:
-        if (folder / "main_data.hdf5").exists():
-            file = stack.enter_context(optional("h5py", "formats").File(folder / "main_data.hdf5", "r"))
-            load = Loader(folder / "main_data.hdf5")
-            episodes = [_hdf5_episode(file[f"episode_{i}"], load) for i in range(metadata["total_episodes"])]
-        else:
-            episodes = [_arrow_episode(folder / str(i)) for i in range(metadata["total_episodes"])]
+        described, stored = folder / "metadata.json", folder / "main_data.hdf5"
+        file: Any = (
+            stack.enter_context(optional("h5py", "formats").File(stored, "r")) if stored.exists() else None
+        )
+        metadata = (
+            json.loads(described.read_text("utf-8")) if described.exists() else dict(file.attrs)
+        )  # before 0.5
+        if missing := {"observation_space", "action_space", "total_episodes"} - metadata.keys():
+            raise InputError(
+                f"This Minari data set does not give its {min(missing)}: put its metadata.json in place."
+            )
+        spaces = {kind: json.loads(metadata[f"{kind}_space"]) for kind in ("observation", "action")}
+        shapes = dict(shape for kind, space in spaces.items() for shape in _shapes(f"{kind}s", space))
+        numbers, load = range(metadata["total_episodes"]), Loader(stored if file else described)
+        episodes = [
+            _hdf5_episode(file[f"episode_{i}"], load) if file else _arrow_episode(folder / str(i))
+            for i in numbers
+        ]
         if not episodes:
             raise InputError("The log is empty: the data set has no episodes.")
         lengths = [len(episode["rewards"]()) for episode in episodes]
@@ -51,7 +60,10 @@ def minari_table(folder: Path, name: str) -> Iterator[Table]:
         ids = {"episode": lambda: np.repeat(np.arange(len(lengths)), lengths)}
         steps = {"step": lambda: np.concatenate([np.arange(length) for length in lengths])}
         table = array_table(name, {**ids, **steps, **loaders}, lambda loader: loader())
-        yield replace(table, defaults=_action_options(spaces["action"]))
+        # In the order of the space's own parts, which is how Gymnasium flattens it.
+        roles = {kind: tuple(column for column in shapes if column.startswith(kind)) for kind in spaces}
+        roles["next_observation"] = tuple(f"next_{column}" for column in roles["observation"])
+        yield replace(table, defaults=_action_options(spaces["action"]) | {"columns": roles})
 
 
 def _shapes(name: str, space: dict[str, Any]) -> Iterator[tuple[str, tuple[int, ...] | None]]:
@@ -68,6 +80,8 @@ def _action_options(space: dict[str, Any]) -> dict[str, Any]:
     if space["type"] == "Discrete":
         start, count = space.get("start", 0), space["n"]
         return {"actions": list(range(start, start + count)) if start else count}
+    if space["type"] == "MultiDiscrete":
+        return {"sizes": tuple(np.ravel(space["nvec"]).tolist())}
     if space["type"] != "Box" or "float" not in space["dtype"]:
         return {}
     low, high = np.unique(space["low"]), np.unique(space["high"])

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from ope_jax.core.errors import InputError
 from ope_jax.logs.formats.files import MAX_LINE_BYTES
 from ope_jax.logs.formats.pickled import unpack
-from ope_jax.logs.formats.table import Columns, Fetch, Table, array_table, flatten, listing
+from ope_jax.logs.formats.table import Columns, Fetch, Table, array_table, flatten, is_rllib, listing
 
 _LZ4 = "BCJNG"  # how base64 spells the start of an LZ4 frame
 
@@ -25,25 +26,33 @@ def is_output(path: Path) -> bool:
 
 
 def json_table(path: Path, name: str) -> Table:
-    batches: dict[str, list[tuple[int, Any, int]]] = defaultdict(list)
     policies: set[str] = set()
     with path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), ""), 1):
-            if line.strip():
-                batch = _batch(line, number, policies)
-                for column, cells in flatten(batch):
-                    batches[column].append((number, cells, len(batch["rewards"])))
-    lines = len(batches["rewards"])
+        lines = enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), ""), 1)
+        return batches_table(
+            name, ((n, _batch(line, n, policies)) for n, line in lines if line.strip()), "line"
+        )
+
+
+def batches_table(name: str, numbered: Iterable[tuple[int, dict[str, Any]]], unit: str) -> Table:
+    """From dicts of columns, each at some `unit` of the file."""
+    batches: dict[str, dict[int, Any]] = defaultdict(dict)
+    for number, batch in numbered:
+        for column, cells in flatten(batch):
+            batches[column][number] = cells
 
     def load(column: str) -> Any:
-        if len(batches[column]) != lines:
-            raise InputError(f"{column} is in only {len(batches[column]):,} of its {lines:,} lines.")
+        if len(batches[column]) != len(batches["rewards"]):
+            raise InputError(
+                f"{column} is in only {len(batches[column]):,} of its {len(batches['rewards']):,} {unit}s."
+            )
         parts = []
-        for number, cells, count in batches[column]:
-            parts.append(_unpack(cells, column, f"line {number:,}") if isinstance(cells, str) else cells)
+        for number, cells in batches[column].items():
+            count, place = len(batches["rewards"][number]), f"{unit} {number:,}"
+            parts.append(_unpack(cells, column, place) if isinstance(cells, str) else cells)
             if not hasattr(parts[-1], "__len__") or len(parts[-1]) != count:
                 raise InputError(
-                    f"{column} does not have one value for each of the {count} rewards at line {number:,}."
+                    f"{column} does not have one value for each of the {count} rewards at {place}."
                 )
         if all(isinstance(part, np.ndarray) for part in parts):
             return np.concatenate(parts)
@@ -81,7 +90,7 @@ def _unpack(cell: str, column: str, place: str) -> np.ndarray:
 
 def decoded(table: Table) -> Table:
     """An RLlib table with its compressed cells unpacked and its one agent checked; any other as it is."""
-    if not {"eps_id", "rewards"} <= set(table.columns):
+    if not is_rllib(table.columns):
         return table
     agents = [column for column in ("agent_index", "agent_id") if column in table.columns]
 

@@ -2,18 +2,20 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 from urllib.parse import unquote
 
 from ope_jax.core.errors import InputError, optional
-from ope_jax.logs.formats import database, minari, rllib, vowpal
+from ope_jax.logs.formats import database, minari, reagent, rllib, rllib_episodes, vowpal, vowpal_text
 from ope_jax.logs.formats.archives import hdf5_table, npz_table
 from ope_jax.logs.formats.database import Connection
 from ope_jax.logs.formats.delimited import csv_table
-from ope_jax.logs.formats.files import KINDS, blame, files_in, kind_of, tidied, unpacked
+from ope_jax.logs.formats.files import KINDS, blame, files_in, kind_of, members_of, tidied, unpacked
+from ope_jax.logs.formats.frames import frame_table
+from ope_jax.logs.formats.records import records_table
 from ope_jax.logs.formats.table import Table, array_table, flatten
 
 # Above these, reading a log whole takes more memory than streaming it.
@@ -38,6 +40,8 @@ class SourcePart:
     name: str
     content: Any
     partitions: dict[str, str] = field(default_factory=dict)  # from folders named column=value
+    member: str = ""  # of a zip
+    among_files: bool = False
 
 
 def name_of(source: Any) -> str:
@@ -46,13 +50,13 @@ def name_of(source: Any) -> str:
 
 def parts_of(source: Any) -> Iterator[SourcePart]:
     if isinstance(source, (str, os.PathLike)):
-        yield from _files(Path(source).expanduser())
+        yield from _files(Path(os.path.expanduser(source)))  # unlike Path's, this leaves ~a.csv alone
     elif _is_table(source):
         yield SourcePart(name_of(source), source)
     elif isinstance(source, Iterable) and not isinstance(source, bytes):
         for number, batch in enumerate(source, 1):
             if isinstance(batch, (str, os.PathLike)):
-                yield from parts_of(batch)
+                yield from (replace(part, among_files=True) for part in parts_of(batch))
             elif _is_table(batch):
                 yield SourcePart(f"Batch {number}", batch)
             else:
@@ -65,6 +69,10 @@ def parts_of(source: Any) -> Iterator[SourcePart]:
 
 def _is_table(source: Any) -> bool:
     marks = ("collect_schema", "columns", "__arrow_c_stream__")
+    if (
+        isinstance(source, list) and source and isinstance(source[0], Mapping)
+    ):  # rows, unless they are batches
+        return any(not hasattr(cell, "__len__") or isinstance(cell, str) for _, cell in flatten(source[0]))
     return isinstance(source, Mapping) or any(hasattr(source, mark) for mark in marks)
 
 
@@ -74,11 +82,15 @@ def _files(path: Path) -> Iterator[SourcePart]:
             raise InputError("There is no such file or folder.")
         data_set = minari.data_folder(path)
         files = [] if data_set or not path.is_dir() else files_in(path)
-    if not files:
-        yield SourcePart(str(path), data_set or path)
-    for file in files:
-        levels = [level.partition("=") for level in file.relative_to(path).parts[:-1]]
-        yield SourcePart(str(file), file, {name: unquote(value) for name, sign, value in levels if sign})
+    for file in files or [data_set or path]:
+        with blame(str(file)):
+            members = members_of(file) if file.suffix.lower() == ".zip" and file.is_file() else []
+        for member in members or [""]:
+            inner = Path(file.relative_to(path) if files else "", member)
+            levels = [level.partition("=") for level in inner.parts[:-1]]
+            partitions = {name: unquote(value) for name, sign, value in levels if sign}
+            name = str(file / member if member and len(members) > 1 else file)
+            yield SourcePart(name, file, partitions, member, len(files) > 1 or len(members) > 1)
 
 
 def is_large(source: str | Path) -> bool:
@@ -103,45 +115,42 @@ def open_table(connection: Connection, part: SourcePart, anchors: Collection[str
         with minari.minari_table(content, part.name) as table:
             yield table
     elif isinstance(content, Path):
-        with _open_file(connection, content, part.name, anchors) as table:
-            yield database.with_constants(rllib.decoded(table), part.partitions)
-    elif isinstance(content, Mapping):
-        yield rllib.decoded(array_table(part.name, dict(flatten(content))))
+        with _open_file(connection, part, anchors) as table:
+            yield database.with_constants(_by_maker(table), part.partitions)
+    elif isinstance(content, Mapping | list):
+        yield _by_maker(array_table(part.name, dict(flatten(content))))
     else:
-        yield rllib.decoded(database.frame_table(connection, content, part.name))
+        yield _by_maker(frame_table(connection, content, part.name))
+
+
+def _by_maker(table: Table) -> Table:
+    """With the conventions of the library that wrote it, where its columns show which."""
+    return reagent.decoded(rllib.decoded(table))
 
 
 @contextmanager
-def _open_file(connection: Connection, packed: Path, name: str, anchors: Collection[str]) -> Iterator[Table]:
-    kind = kind_of(packed)
+def _open_file(connection: Connection, part: SourcePart, anchors: Collection[str]) -> Iterator[Table]:
+    kind, name = kind_of(Path(part.member)) or kind_of(part.content), part.name
     if kind is None:
         raise InputError(
             f"Its name does not end in a known format: {', '.join(KINDS)}. Save a spreadsheet as CSV."
         )
-    with unpacked(packed) as path:
-        if kind == "csv":
-            with csv_table(connection, path, name, anchors) as table:
-                yield table
-        elif kind == "hdf5":
-            with hdf5_table(path, name) as table:
-                yield table
-        elif kind == "npz":
-            with npz_table(path, name) as table:
-                yield table
+    with ExitStack() as stack:
+        path = stack.enter_context(unpacked(part.content, part.member))
+        if kind == "vw" or (kind == "csv" and vowpal_text.is_log(path)):
+            yield vowpal_text.table(path, name)
+        elif kind == "csv":
+            yield stack.enter_context(csv_table(connection, path, name, anchors))
+        elif kind in ("hdf5", "npz"):
+            yield stack.enter_context((hdf5_table if kind == "hdf5" else npz_table)(path, name))
         elif kind == "parquet":
-            yield database.parquet_table(connection, path, name)
+            table = database.parquet_table(connection, path, name)
+            yield rllib_episodes.table(connection, path, name) if table.columns == ["item"] else table
         elif kind == "arrow":
-            yield database.frame_table(
-                connection, optional("pyarrow.feather", "frames").read_table(path), name
-            )
+            yield frame_table(connection, optional("pyarrow.feather", "frames").read_table(path), name)
+        elif vowpal.is_log(path):
+            yield vowpal.table(path, name)
+        elif rllib.is_output(path):
+            yield rllib.json_table(path, name)
         else:
-            yield _json_table(connection, path, name)
-
-
-def _json_table(connection: Connection, path: Path, name: str) -> Table:
-    if rllib.is_output(path):
-        return rllib.json_table(path, name)
-    with tidied(path) as tidy:
-        records = database.load_json(connection, tidy)
-    table = database.sql_table(connection, records, name)
-    return vowpal.table(connection, records, name) if vowpal.is_log(table.columns) else table
+            yield records_table(connection, stack.enter_context(tidied(path)), name)

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,8 +12,11 @@ import numpy as np
 from ope_jax.core.errors import InputError
 
 MAX_DEPTH = 32
+FILE_COLUMN = "filename"  # every file has this column, for those who name it
+NOTHING = np.array(None)
+EXACT = 2**53  # whole numbers up to this survive as floats
 
-# [rows, ...] numbers with NaN for an empty cell, or [rows] objects: text, and None for an empty cell.
+# [rows, ...] numbers with NaN for an empty cell, [rows] datetime64, or [rows] objects with None for one.
 Columns: TypeAlias = dict[str, np.ndarray]
 
 
@@ -20,6 +24,7 @@ Columns: TypeAlias = dict[str, np.ndarray]
 class Fetch:
     names: Sequence[str]
     ids: Collection[str] = ()  # those among them that must not be rounded or respelt
+    labels: Collection[str] = ()  # those that may hold ids or measurements
     span: range | None = None  # which rows, of a table that has `rows`
 
 
@@ -31,11 +36,17 @@ class Table:
     rows: int | None = None  # given if the table can be fetched in pieces
     defaults: Mapping[str, Any] = field(default_factory=dict)  # options that the format itself settles
     notes: tuple[str, ...] = ()
+    dates: Collection[str] = ()  # the columns that seem to hold dates or timestamps
 
 
+@lru_cache(2**16)
 def key(name: str) -> str:
     """A column name without its letter case and spacing."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def is_rllib(columns: Collection[str]) -> bool:
+    return "eps_id" in columns and "rewards" in columns
 
 
 def natural(text: str) -> list[Any]:
@@ -53,6 +64,9 @@ def flatten(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
     """The leaves of nested mappings, under dotted names."""
     if len(path) > MAX_DEPTH:
         raise InputError(f"Column {path[0]!r} is nested more than {MAX_DEPTH} deep.")
+    if isinstance(tree, list) and any(isinstance(row, Mapping) for row in tree[:64]):  # a dict for each row
+        names = dict.fromkeys(name for row in tree if isinstance(row, Mapping) for name in row)
+        tree = {name: [row.get(name) if isinstance(row, Mapping) else None for row in tree] for name in names}
     if isinstance(tree, Mapping):
         for name, branch in tree.items():
             yield from flatten(branch, (*path, str(name)))
@@ -74,18 +88,52 @@ def array_table(name: str, arrays: Mapping[str, Any], load: Callable[[Any], Any]
 
 
 def _as_column(name: str, values: Any) -> np.ndarray:
+    if hasattr(values, "isna"):
+        values = _from_pandas(values)
     try:
         # NumPy would spell a NaN among text as "nan".
         mixed = isinstance(values, list) and str in set(map(type, values))
         array = np.asarray(values, object if mixed else None)
-        if array.dtype == object and array.ndim == 1 and len(array) and np.ndim(array[0]):
-            array = np.stack(list(array))
+        if isinstance(values, list) and array.dtype.kind == "f" and (np.abs(array) > EXACT).any():
+            array = np.asarray(values, object if int in set(map(type, values)) else None)
+        if (
+            array.dtype == object
+            and array.ndim == 1
+            and (shape := np.shape(next((x for x in array if x is not None), 0)))
+        ):
+            array = np.stack([np.full(shape, np.nan) if x is None else x for x in array])
     except ValueError:
         raise InputError(f"Column {name!r} holds lists of different lengths.") from None
     if array.ndim == 0:
         raise InputError(f"Column {name!r} is one value; expected one for each row.")
-    if array.dtype.kind in "SUTMm":
+    if array.dtype.kind in "SUTm":
         array = array.astype(str).astype(object)
     if np.ma.is_masked(values):
-        return np.where(values.mask, np.nan, array)
-    return array if array.dtype.kind in "biufO" else array.astype(np.float64, casting="same_kind")
+        return filled(values)
+    return array if array.dtype.kind in "biufOM" else array.astype(np.float64, casting="same_kind")
+
+
+def _from_pandas(series: Any) -> np.ndarray:
+    """Whatever its type, with one way to say that a cell is empty."""
+    if str(series.dtype).startswith("period"):
+        series = series.dt.to_timestamp()
+    if series.dtype.kind == "M":
+        return series.to_numpy("datetime64[ns]")
+    empty = np.asarray(series.isna())
+    if not empty.any():
+        return np.asarray(series.infer_objects() if series.dtype == object else series)
+    return (
+        series.to_numpy(float, na_value=np.nan)
+        if series.dtype.kind == "f"
+        else np.where(empty, NOTHING, series.astype(object))
+    )
+
+
+def filled(values: Any) -> np.ndarray:
+    """From a masked array."""
+    if not np.ma.is_masked(values):
+        return np.asarray(values)
+    data = values.data
+    if data.dtype == object or (data.dtype.kind in "iu" and (np.abs(values) > EXACT).any()):
+        return np.where(values.mask, NOTHING, data.astype(object))
+    return np.where(values.mask, np.datetime64("NaT") if data.dtype.kind == "M" else np.nan, data)

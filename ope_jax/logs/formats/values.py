@@ -11,8 +11,12 @@ import numpy as np
 
 from ope_jax.core.checks import Place, require
 from ope_jax.core.errors import InputError
+from ope_jax.logs.formats.database import parse_times
+from ope_jax.logs.formats.table import NOTHING
 
 NUMBER = r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?"
+NOT_A_VALUE = ("n/a", "na", "nan", "null", "-", "?", "inf", "-inf", "infinity")
+_TRUTHS = {"true": "1", "false": "0", "": "nan"}
 _FLAGS = dict.fromkeys(("true", "yes", "t", "y", "1", "1.0"), 1) | dict.fromkeys(
     ("false", "no", "f", "n", "0", "0.0"), 0
 )
@@ -45,7 +49,7 @@ def label(value: Any) -> str:
         return unicodedata.normalize("NFC", value.strip())
     if isinstance(value, (float, np.floating)):
         return "" if math.isnan(value) else str(int(value)) if float(value).is_integer() else str(value)
-    return "" if value is None else str(value)
+    return "" if value is None or str(value) in ("<NA>", "NaT") else str(value)
 
 
 def rank(text: str) -> tuple[int, str]:
@@ -131,14 +135,17 @@ def one_a_row(values: np.ndarray, name: str) -> np.ndarray:
 
 def numbers(values: np.ndarray, name: str, place: Place) -> np.ndarray:
     """Numbers of any shape, NaN where a cell is empty."""
+    if values.dtype.kind == "M":
+        return np.where(np.isnat(values), np.nan, (values - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
     if values.dtype != object:
         return values
     text = as_text(values.ravel())
-    good = np.array([is_number(x) or x.lower() in ("", "nan", "inf", "-inf") for x in text.labels])
+    spelt = [_TRUTHS.get(x.lower(), x.lower()) for x in text.labels]
+    good = np.array([is_number(x) or x in ("nan", "inf", "-inf") for x in spelt])
     width = math.prod(values.shape[1:])
     rule = "expected a plain number, without units or thousands separators"
     require_cells(good, text, name, lambda i: place(i // width), rule)
-    return np.array([float(x or "nan") for x in text.labels])[text.codes].reshape(values.shape)
+    return np.array(spelt, float)[text.codes].reshape(values.shape)
 
 
 def flags(values: np.ndarray, name: str, place: Place) -> np.ndarray:
@@ -155,9 +162,13 @@ def flags(values: np.ndarray, name: str, place: Place) -> np.ndarray:
 
 def numbers_or_text(values: np.ndarray, name: str, place: Place) -> Values:
     """Labels if the column holds text that is not all numbers, else finite numbers."""
-    if values.dtype == object and values.ndim == 1:
+    if values.dtype.kind in "OM" and values.ndim == 1:
         text = _filled_text(values, name, place)
-        if not all(is_number(x) and (len(x) < 16 or not x.isdecimal()) for x in text.labels):
+        if all(re.fullmatch(r"0|-?[1-9][0-9]{0,18}", x) and abs(int(x)) < 2**63 for x in text.labels):
+            return np.array(list(map(int, text.labels)), np.int64)[text.codes]
+        wholes = [x for x in text.labels if re.fullmatch(r"[-+]?[0-9]+", x)]
+        # As numbers, 7 and 07 would merge.
+        if not all(map(is_number, text.labels)) or len(set(map(float, wholes))) < len(wholes):
             return text
     values = numbers(values, name, place)
     require_finite(values, name, place)
@@ -173,8 +184,53 @@ def _filled_text(values: np.ndarray, name: str, place: Place) -> Text:
 def identities(values: np.ndarray, name: str, place: Place) -> Values:
     """Ids as int64, or else as text."""
     ids = one_a_row(values, name)
-    if ids.dtype == object:
-        return _filled_text(ids, name, place)
+    if ids.dtype.kind in "OM":
+        text = _filled_text(ids, name, place)
+        if any(map(is_number, text.labels[:64])) and (words := [x for x in text.labels if not is_number(x)]):
+            missing = np.isin(text.labels, words) & all(x.lower() in NOT_A_VALUE for x in words)
+            require_cells(~missing, text, name, place, "every row needs an id")
+        return text
     require_finite(ids, name, place)
     exact = ids.dtype.kind in "bi" or (is_whole(ids) and ids.min() > -(2**63) and ids.max() < 2**63)
     return ids.astype(np.int64, copy=False) if exact else as_text(ids)
+
+
+def joint_ids(parts: Sequence[Values]) -> Values:
+    """One id from those of several columns, as in "ann/3"."""
+    if len(parts) == 1:
+        return parts[0]
+    texts, codes = list(map(as_text, parts)), np.zeros(len(parts[0]), np.int64)
+    for text in texts:
+        _, first, codes = np.unique(
+            codes * len(text.labels) + text.codes, return_index=True, return_inverse=True
+        )
+    escaped = (
+        np.array([x.replace("\\", "\\\\").replace("/", "\\/") for x in text.labels], object)[
+            text.codes[first]
+        ]
+        for text in texts
+    )
+    return _recode(codes, list(map("/".join, zip(*escaped, strict=True))))
+
+
+def times(values: np.ndarray) -> np.ndarray:
+    """Numbers as they are, and dates as seconds since 1970. NaN for anything else."""
+    if values.dtype != object:
+        return numbers(values, "", str)
+    text = as_text(values)
+    if all(map(is_number, text.labels)):
+        return (
+            numbers_or_text(values, "", str)
+            if len(set(map(len, text.labels))) == 1
+            else numbers(values, "", str)
+        )
+    return parse_times(text.labels)[text.codes]
+
+
+def is_empty(values: np.ndarray) -> np.ndarray:
+    """[rows] whether a row's cell, or all of its list, holds nothing."""
+    if values.dtype == object:
+        empty = (values == NOTHING) | (values == "")
+    else:
+        empty = values != values if values.dtype.kind in "fM" else np.zeros(len(values), bool)
+    return empty if empty.ndim == 1 else empty.reshape(len(values), -1).all(1)

@@ -11,12 +11,10 @@ import numpy as np
 from ope_jax.core.checks import Place, require_indices
 from ope_jax.core.errors import InputError
 from ope_jax.logs.formats.table import key, listing, natural
-from ope_jax.logs.formats.values import Values, as_text, is_number, label, require_cells
+from ope_jax.logs.formats.values import NOT_A_VALUE, Values, as_text, is_number, label, require_cells
 from ope_jax.logs.options import MAX_ACTIONS, Options
 from ope_jax.logs.schema.layout import Layout
 from ope_jax.logs.schema.profile import MAX_LABELS, Profile, Seen, stems
-
-_NOT_A_VALUE = ("n/a", "na", "nan", "null", "-", "?", "inf", "-inf", "infinity")
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,7 @@ class ActionSpace:
     labels: tuple[str, ...] = ()  # of actions 0, 1, ..., unless those are their labels
     count: int | None = None  # if the log or the user says
     logged: tuple[int, ...] = ()  # otherwise, those that occur
+    sizes: tuple[int, ...] = ()  # of each part of an action, if the format says
 
 
 def in_order(labels: Iterable[str]) -> tuple[str, ...]:
@@ -40,7 +39,7 @@ def vocabulary(seen: Seen, title: str) -> tuple[str, ...]:
         )
     strays = sorted(text for text in seen.labels if not is_number(text))
     numeric = seen.labels.difference(strays)
-    blank = any(text.lower() in _NOT_A_VALUE or text.startswith("#") for text in strays)
+    blank = any(text.lower() in NOT_A_VALUE or text.startswith("#") for text in strays)
     measured = len(numeric) > 10 * len(strays) or any("." in text for text in numeric)
     if strays and numeric and (blank or measured):
         raise InputError(
@@ -104,7 +103,9 @@ def find_actions(profile: Profile, layout: Layout, options: Options) -> ActionSp
     _refuse_split_candidates(profile, layout)
     if not seen.text and labels == tuple(map(str, range(len(labels)))):
         labels = ()
-    return ActionSpace(True, labels, count, () if count else tuple(sorted(map(int, seen.labels or ()))))
+    return ActionSpace(
+        True, labels, count, () if count else tuple(sorted(map(int, seen.labels or ()))), options.sizes
+    )
 
 
 def _refuse_split_candidates(profile: Profile, layout: Layout) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ope_jax.core.errors import InputError, suggest
 from ope_jax.logs.formats.table import key, listing, natural
-from ope_jax.logs.schema.names import GROUPS, PER_ACTION, ROLES, check_near_misses, default_patterns
+from ope_jax.logs.schema.names import GROUPS, IDS, PER_ACTION, ROLES, check_near_misses, default_patterns
 
 _CANDIDATE = re.compile(r"\s*(probs|prob|logp)[\s_-]+(\S.*?)\s*", re.IGNORECASE)
 _BRACKETS = re.compile(r"(.*?)\s*\[(.+)\]")
@@ -29,6 +29,7 @@ class Layout:
     unused: tuple[str, ...]
     declined: frozenset[str]  # roles that the user said the log does not have
     named: frozenset[str]  # parts that the user chose
+    suspect: str | None = None  # see `suspected_time`
 
     @property
     def columns(self) -> list[str]:
@@ -52,7 +53,7 @@ def find_layout(columns: Sequence[str], chosen: Mapping[str, Any]) -> Layout:
     parts: dict[str, RoleColumns] = {}
     declined = {key(name) for name, patterns in chosen.items() if not patterns} - {"reward"}
     if declined & {"behavior_prob", "behavior_logp"}:
-        declined |= {"behavior_prob", "behavior_logp"}
+        declined |= {"behavior_prob", "behavior_logp", "behavior_logits"}
     for name, patterns in chosen.items():
         role = _role(name)
         if patterns:
@@ -66,7 +67,11 @@ def find_layout(columns: Sequence[str], chosen: Mapping[str, Any]) -> Layout:
     for role, patterns in default_patterns(columns).items():
         if role not in parts and role not in declined:
             # A column such as state_next would show the future to the models.
-            left = [c for c in free() if role != "observation" or "next" not in key(c).split("_")]
+            left = [
+                c
+                for c in free()
+                if role != "observation" or "next" not in key(c).partition(".")[0].split("_")
+            ]
             found = _per_action(role, left) if role in PER_ACTION else None
             for family in patterns:
                 matches = tuple(
@@ -76,6 +81,8 @@ def find_layout(columns: Sequence[str], chosen: Mapping[str, Any]) -> Layout:
             if found:
                 parts[role] = found
     parts |= {role: part for role, part in _candidates(free()).items() if role not in parts}
+    if "time" not in named and ("step" in parts or "episode" not in parts):  # nothing is left for it to order
+        parts.pop("time", None)
     _pair_observations(parts, named)
     layout = Layout(parts, tuple(free()), frozenset(declined), named)
     _check(layout, columns)
@@ -105,7 +112,7 @@ def _chosen_part(role: str, patterns: Sequence[str], columns: Sequence[str]) -> 
     per_action = role in PER_ACTION or role.startswith("probs:")
     found: list[str] = []
     for pattern in patterns:
-        matches = _match(pattern, columns, per_action or role in GROUPS)
+        matches = [pattern] if pattern in columns else _match(pattern, columns, per_action or role in GROUPS)
         if not matches:
             raise InputError(f"There is no column {pattern!r}: {suggest(pattern, columns[:200])}")
         found += matches
@@ -158,11 +165,24 @@ def _pair_observations(parts: dict[str, RoleColumns], named: frozenset[str]) -> 
 
 def _check(layout: Layout, columns: Sequence[str]) -> None:
     repeats = Counter(map(key, columns))
+    chosen = {
+        part.columns[0]
+        for role, part in layout.parts.items()
+        if role in layout.named and len(part.columns) == 1
+    }
+    chosen |= {column for role in layout.named & set(GROUPS) for column in layout.parts[role].columns}
     for column in layout.columns:
-        if repeats[key(column)] > 1 and (columns.count(column) > 1 or not _CANDIDATE.fullmatch(column)):
-            raise InputError(f"There are {repeats[key(column)]} columns named {column!r}. Keep one.")
+        if repeats[key(column)] > 1 and (
+            columns.count(column) > 1 or not (column in chosen or _CANDIDATE.fullmatch(column))
+        ):
+            advice = (
+                "Keep one."
+                if columns.count(column) > 1
+                else "Name the one that you mean in columns, as it is spelt."
+            )
+            raise InputError(f"There are {repeats[key(column)]} columns named {column!r}. {advice}")
     for role, part in layout.parts.items():
-        if len(part.columns) > 1 and role not in GROUPS and role not in layout.distributions:
+        if len(part.columns) > 1 and role not in (*GROUPS, *IDS) and role not in layout.distributions:
             raise InputError(f"{role.replace(':', '_')} is one column, not {layout.title(role)}.")
     check_near_misses({*layout.parts, *layout.declined}, layout.unused, columns)
     if layout.distributions and "action" not in layout.parts:

@@ -11,7 +11,19 @@ GROUPS = ("action", "observation", "next_observation")  # these may span several
 PER_ACTION = ("behavior_probs", "action_mask")
 PROPENSITIES = ("behavior_prob", "behavior_logp", "behavior_probs", "behavior_logits")
 ENDS = ("terminated", "truncated", "done")
-ROLES = ("episode", "step", "reward", *PROPENSITIES, "action_mask", *GROUPS, *ENDS, "row_weight", "cluster")
+IDS = ("episode", "cluster")  # and so may these
+ROLES = (
+    "episode",
+    "step",
+    "time",
+    "reward",
+    *PROPENSITIES,
+    "action_mask",
+    *GROUPS,
+    *ENDS,
+    "row_weight",
+    "cluster",
+)
 
 _STATES = ("observation", "obs", "state")
 _STANDARD = {role: [role] for role in ROLES} | {
@@ -62,10 +74,11 @@ def how_to_map(role: str, column: str) -> str:
 def check_near_misses(settled: Collection[str], unused: Sequence[str], columns: Sequence[str]) -> None:
     """Refuse to go without a column when another looks like it: the answer would change without a word."""
     for role in ("reward", "behavior_logp", *_LOOKS_LIKE):
-        rivals = PROPENSITIES if role in PROPENSITIES else (role,)
+        rivals = PROPENSITIES if role in PROPENSITIES else ("step", "time") if role == "step" else (role,)
         if any(rival in settled for rival in rivals) or (role == "done" and "terminated" in settled):
             continue
-        suspects = [column for column in unused if _resembles(key(column), role)]
+        # Gymnasium's toy tasks put the chance of the transition there.
+        suspects = [column for column in unused if _resembles(key(column), role) and column != "infos.prob"]
         if role == "behavior_prob":
             suspects += [c for c in columns if re.fullmatch(r"(probs?|logp)_(behaviou?r|logg\w+|mu)", key(c))]
         if suspects:

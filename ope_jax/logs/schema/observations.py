@@ -9,7 +9,7 @@ from ope_jax.logs.formats.table import listing
 from ope_jax.logs.formats.values import Text, Values, as_text, is_number
 from ope_jax.logs.schema.actions import positions, vocabulary
 from ope_jax.logs.schema.layout import Layout
-from ope_jax.logs.schema.profile import MAX_LABELS, Profile
+from ope_jax.logs.schema.profile import Profile
 from ope_jax.logs.schema.rows import Rows
 
 MAX_CATEGORIES = 1000
@@ -19,14 +19,17 @@ MAX_CATEGORIES = 1000
 class ObservationSpace:
     states: bool  # one column of whole numbers or labels
     categories: tuple[tuple[str, ...], ...]  # for each column; empty if its numbers are used as they are
+    wide: bool = False  # the states need 64 bits
 
 
 def find_observations(profile: Profile, layout: Layout) -> ObservationSpace:
     names = layout.parts["observation"].columns if "observation" in layout.parts else ()
     seen = [profile.seen[f"observation/{i}"] for i in range(len(names))]
     if len(seen) == 1 and (seen[0].text or seen[0].labels):
-        indices = not seen[0].text and seen[0].low >= 0 and seen[0].high < MAX_LABELS
-        return ObservationSpace(True, (() if indices else vocabulary(seen[0], names[0]),))
+        wide = not -(2**31) <= seen[0].low <= seen[0].high < 2**31
+        return ObservationSpace(
+            True, (vocabulary(seen[0], names[0]) if seen[0].text else (),), wide and not seen[0].text
+        )
     categories = tuple(
         vocabulary(kind, name) if kind.text else () for kind, name in zip(seen, names, strict=True)
     )
@@ -56,13 +59,15 @@ def encode_observations(rows: Rows, role: str, space: ObservationSpace) -> tuple
     if role == "next_observation":
         empty = ~np.isfinite(found).reshape(len(found), -1).all(1)
         found = np.nan_to_num(found, posinf=0, neginf=0)
-    return found.astype(np.int32 if space.states else np.float32, copy=False), empty
+    return found.astype(
+        np.int64 if space.wide else np.int32 if space.states else np.float32, copy=False
+    ), empty
 
 
 def _block(column: Values, labels: tuple[str, ...], states: bool) -> np.ndarray:
     if not labels:
         if isinstance(column, Text):
-            return np.array([float(x) if is_number(x) else np.nan for x in column.labels], np.float32)[
+            return np.array([float(x) if is_number(x) else np.nan for x in column.labels], float)[
                 column.codes
             ]
         with np.errstate(over="ignore"):  # an infinity is refused later, with its place

@@ -11,6 +11,7 @@ from ope_jax.core.errors import InputError
 from ope_jax.logs.formats.values import Text, Values, is_whole, label
 from ope_jax.logs.schema.layout import Layout
 from ope_jax.logs.schema.rows import Rows, is_log_probability, is_probability, size
+from ope_jax.logs.schema.seams import Seams
 
 MAX_LABELS = 2**20
 
@@ -27,6 +28,7 @@ class Seen:
 
     def add(self, column: Values) -> None:
         found: Any = None
+        column = column[:, 0] if getattr(column, "shape", ())[1:] == (1,) else column
         if isinstance(column, Text):
             self.text, found = True, column.labels
         elif self.whole and is_whole(column):
@@ -51,6 +53,7 @@ class Profile:
     certain: int = 0  # rows whose propensity is exactly 1
     above_one: str = ""  # the refusal to give if the actions prove to be discrete
     logits_fit: bool = True
+    seams: Seams = field(default_factory=Seams)
     sum_to_one: dict[str, bool] = field(default_factory=dict)  # candidates that share the stem of their names
 
     def add(self, rows: Rows, layout: Layout, place: Place, source: str) -> None:

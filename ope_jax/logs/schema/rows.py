@@ -13,7 +13,7 @@ from ope_jax.logs.formats import values
 from ope_jax.logs.formats.table import Columns
 from ope_jax.logs.formats.values import Values
 from ope_jax.logs.schema.layout import Layout
-from ope_jax.logs.schema.names import ENDS
+from ope_jax.logs.schema.names import ENDS, IDS
 
 # By role; the columns of an observation are "observation/0", "observation/1" and so on.
 Rows: TypeAlias = dict[str, Values]
@@ -64,8 +64,14 @@ def row_place(columns: Columns, layout: Layout, offset: int) -> Place:
 
 def parse(columns: Columns, layout: Layout, place: Place) -> Rows:
     rows: Rows = {}
+    if "action" in layout.parts and layout.parts.keys() & {"episode", "step", *ENDS}:
+        rows["closing"], columns = _closing_rows(columns, layout)
     for role, part in layout.parts.items():
-        if role.endswith("observation"):
+        if role in IDS:
+            rows[role] = values.joint_ids(
+                [values.identities(columns[name], name, place) for name in part.columns]
+            )
+        elif role.endswith("observation"):
             for i, name in enumerate(part.columns):
                 rows[f"{role}/{i}"] = _observation(columns[name], name, place, role == "observation")
         elif role == "action" and len(part.columns) == 1 and "." not in part.columns[0]:
@@ -84,16 +90,47 @@ def parse(columns: Columns, layout: Layout, place: Place) -> Rows:
     return rows
 
 
+def _closing_rows(columns: Columns, layout: Layout) -> tuple[np.ndarray, Columns]:
+    """[rows] those with neither an action nor a propensity; and the cells, with theirs filled in to pass the checks."""
+    closing = values.is_empty(columns[layout.parts["action"].columns[0]])
+    for role in layout.parts.keys() & {"action", "behavior_prob", "behavior_logp"} if closing.any() else ():
+        closing &= np.all([values.is_empty(columns[name]) for name in layout.parts[role].columns], 0)
+    if closing.all() or not closing.any():
+        return np.zeros_like(closing), columns
+    columns, ordinary = dict(columns), int(closing.argmin())
+    for role, part in layout.parts.items():
+        for name in part.columns if role not in ("episode", "step", "time") else ():
+            cells = columns[name] = columns[name].copy()
+            if role in ("reward", *ENDS):
+                cells[closing & values.is_empty(cells)] = 0
+            else:
+                cells[closing] = cells[ordinary]
+    return closing, columns
+
+
 def _scalars(role: str, cells: np.ndarray, name: str, place: Place) -> Values:
-    if role in ("episode", "cluster"):
-        return values.identities(cells, name, place)
+    if role == "time":
+        found = values.times(cells)
+        rule = (
+            "expected a number, or a time such as 2024-03-01 09:30. If it is something else, set time to none"
+        )
+        require(np.isfinite(found), cells, name, place, rule)
+        return found
     if role in ENDS:
         return values.flags(cells, name, place)
+    if role == "step" and cells.dtype.kind == "M":
+        raise InputError(f"{name} holds dates, and a step is a whole number. Map time in its place.")
     found = values.numbers(cells, name, place)
     if role == "step":
         if found.dtype.kind != "i":
             whole = (np.abs(found) < 2**53) & (found == np.rint(found))
-            require(whole, found, name, place, "a step is a whole number")
+            require(
+                whole,
+                found,
+                name,
+                place,
+                "a step is a whole number. For a date or timestamp, map time in its place",
+            )
         return found.astype(np.int64, copy=False)
     found = found if found.dtype in (np.float32, np.float64) else found.astype(np.float64)
     if is_log_probability(role):
@@ -143,6 +180,10 @@ def _settle_ends(rows: Rows, layout: Layout, place: Place) -> None:
         given = [role for role in ("terminated", "truncated") if role in rows]
         flagged = np.any([rows[role] for role in given] or [np.zeros_like(done)], axis=0)
         agree = done == flagged if len(given) == 2 else done >= flagged
+        if terminated is not None:  # d3rlpy's old data sets also flag the row before an episode's last
+            early = terminated & ~done & np.append((terminated & done)[1:], True)
+            agree, terminated = agree | early, terminated & ~early
+            rows["terminated"] = terminated
         # Some loggers keep `done` for terminal states only.
         if truncated is not None:
             agree |= ~done & truncated & ~(done if terminated is None else terminated)

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ope_jax.core.errors import InputError
-from ope_jax.logs.formats.table import key, listing
+from ope_jax.logs.formats.table import is_rllib, key, listing
 from ope_jax.logs.options import Options
 from ope_jax.logs.schema.actions import ActionSpace, find_actions, look_alikes
 from ope_jax.logs.schema.layout import Layout
 from ope_jax.logs.schema.names import ENDS, how_to_map
 from ope_jax.logs.schema.observations import ObservationSpace, find_observations
 from ope_jax.logs.schema.profile import Profile
+from ope_jax.logs.schema.seams import Seams
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Schema:
     propensities: bool  # logged, and no placeholder
     logits: bool  # the logging policy's logits can be believed
     first_step: int
+    seams: Seams
     notes: tuple[str, ...]
 
     @property
@@ -31,10 +33,23 @@ class Schema:
 
 def make_schema(profile: Profile, layout: Layout, options: Options, notes: tuple[str, ...]) -> Schema:
     parts = layout.parts
+    profile.seams.check(layout)
     actions = find_actions(profile, layout, options)
     if actions.discrete and profile.above_one:
         raise InputError(profile.above_one)
-    logits = "behavior_logits" in parts and profile.logits_fit and actions.discrete and not actions.labels
+    # RLlib's column may hold Q-values, so it is believed only where it gives the logged probabilities.
+    checked = (
+        parts.keys() & {"behavior_prob", "behavior_logp"}
+        or "behavior_logits" in layout.named
+        or not is_rllib(layout.columns)
+    )
+    logits = (
+        "behavior_logits" in parts
+        and bool(checked)
+        and profile.logits_fit
+        and actions.discrete
+        and not actions.labels
+    )
     placeholder = profile.certain == profile.rows and not actions.discrete
     logged = logits or any(role in parts for role in ("behavior_prob", "behavior_logp", "behavior_probs"))
     declined = "behavior_prob" in layout.declined
@@ -54,6 +69,16 @@ def make_schema(profile: Profile, layout: Layout, options: Options, notes: tuple
     first_step = int(min(profile.first_step, 0 if from_zero else 1))
     observations = find_observations(profile, layout)
     found = [*_layout_notes(layout), *_propensity_notes(profile, layout, actions, logged, logits)]
+    if seams := profile.seams.broken * bool(parts.keys() & ENDS):
+        found.append(
+            f"At {seams:,} rows with no end flag, such as row {profile.seams.jumped[0]:,}, the next observation is not "
+            "the next row's. Each is taken to end an episode at its time limit."
+        )
+    if is_rllib(layout.columns) and not actions.discrete:
+        found.append(
+            "By default RLlib logs continuous actions normalised, so that the task's range is [-1, 1], and before "
+            "clipping. Candidates must give theirs in the same units."
+        )
     found += _label_notes(layout, options, actions, observations)
     return Schema(
         layout,
@@ -63,6 +88,7 @@ def make_schema(profile: Profile, layout: Layout, options: Options, notes: tuple
         logged and not placeholder,
         logits,
         first_step,
+        profile.seams,
         (*notes, *found),
     )
 
@@ -76,7 +102,7 @@ def _layout_notes(layout: Layout) -> Iterator[str]:
             yield "There is no episode column, so rows are taken in order and an end flag closes an episode."
         else:
             yield "There is no episode or step column, so each row is an episode of one step."
-    elif "step" not in parts:
+    elif "step" not in parts and "time" not in parts:
         yield "There is no step column, so each episode's rows are taken in the order in which they come."
     forms = {role.partition(":")[2] for role in parts if role.startswith("probs:")}
     if forms and len(forms) < len(layout.candidates):
