@@ -89,7 +89,7 @@ def test_reagent_and_d3rlpy_files(data):
     zipped = ope.read(data / "reagent/discrete_action_dqn_workflow.zip").steps
     assert zipped.rewards.sum() / len(zipped.lengths) == pytest.approx(17.9, abs=0.05)
     closed = ope.read(data / "reagent/sample_datasets_cartpole_pre_timeline.json.gz").steps
-    assert closed.behavior_logp is None and len(closed.rewards) + len(closed.lengths) == 16_043
+    assert closed.behavior_logp is None and len(closed.rewards) == 16_043 - 94  # which close an episode
     assert len(ope.read(data / "d3rlpy/cartpole_random_v1.1.0.h5").ids) == 4512
     column = {
         "actions": np.array([[0], [1]]),

@@ -47,7 +47,9 @@ def _table(connection: Connection, path: Path, name: str, head: list[str], ancho
         f"WHERE coalesce({', '.join(f'c{i}' for i in range(len(header)))}) IS NOT NULL"
     )
 
-    _refuse_swallowed_rows(connection, path, source, header, separator)
+    marks = _marks(path, line + 1)
+    if b'"' in marks:
+        _refuse_swallowed_rows(connection, source, header, separator)
 
     def seen_in(column: str) -> list[str]:
         return [row[place[column]] for row in sample if any(row[place[column] :][:1])]
@@ -66,7 +68,7 @@ def _table(connection: Connection, path: Path, name: str, head: list[str], ancho
         def sql(column: str, numeric: bool) -> str:
             cell, commas = f"c{place[column]}", comma and column not in request.ids
             exact = column in whole and (column in request.ids or column in request.labels)
-            return _number(cell, commas, exact) if numeric else _text(cell, commas)
+            return _number(cell, commas, exact, b"_" in marks) if numeric else _text(cell, commas)
 
         columns = select(connection, source, {n: sql(n, n in numeric) for n in seen})
         # The first lines can mislead: read again, as text, any column that they took for numbers wrongly.
@@ -82,13 +84,19 @@ def _table(connection: Connection, path: Path, name: str, head: list[str], ancho
     return Table(name, [column for column in header if column], fetch, dates=dates)
 
 
-def _refuse_swallowed_rows(
-    connection: Connection, path: Path, source: str, header: list[str], separator: str
-) -> None:
-    """Two stray quotes make one cell of all the rows between them."""
+def _marks(path: Path, skipped: int) -> set[bytes]:
+    """Which of the characters that need a closer look are in the file, below its first lines."""
     with path.open("rb") as file:
-        if not any(b'"' in block for block in iter(lambda: file.read(2**22), b"")):
-            return
+        for _ in range(skipped):
+            if b"\r" in file.readline(MAX_ROW_BYTES).rstrip():  # so that was not one line
+                file.seek(0)
+                break
+        blocks = iter(lambda: file.read(2**20), b"")
+        return {mark for block in blocks for mark in (b'"', b"_") if mark in block}
+
+
+def _refuse_swallowed_rows(connection: Connection, source: str, header: list[str], separator: str) -> None:
+    """Two stray quotes make one cell of all the rows between them."""
     cases = " ".join(
         f"WHEN contains(c{i}, chr(10)) AND len(string_split(c{i}, {literal(separator)})) - 1 >= "
         f"{max(len(header) - 1, 1)} * (len(string_split(c{i}, chr(10))) - 1) THEN [{literal(column)}, left(c{i}, 60)]"
@@ -131,17 +139,22 @@ def _has_decimal_commas(cells: list[str], separator: str) -> bool:
     return bool(commas) and separator == ";" and not any(re.fullmatch(_POINT, cell) for cell in cells)
 
 
-def _number(cell: str, comma: bool, exact: bool) -> str:
+def _number(cell: str, comma: bool, exact: bool, underscores: bool) -> str:
     """NULL if it is none; or, if `exact`, if the number would not tell 7 from 07, or 2^60 from its neighbour."""
     spelt = f"translate({cell}, ',.', '.x')" if comma else cell
     number = f"try_cast(coalesce({spelt}, 'nan') AS DOUBLE)"
-    plain = f"try_cast({cell} AS BIGINT)::VARCHAR = {cell} OR contains({spelt}, '.')"
-    kept = (
-        f"{cell} IS NULL OR (strlen({cell}) < 16 OR {number} % 1 > 0) AND ({plain})"
-        if exact
-        else f"{cell} IS NULL OR NOT contains({cell}, '_')"
-    )
-    return f"CASE WHEN {kept} THEN {number} END"
+    refusals = f"WHEN contains({cell}, '_') THEN NULL " * underscores  # DuckDB reads 1_2 as 12
+    if exact:
+        tests = (
+            "strlen({0}) > 15",
+            "prefix({0}, '0')",
+            "prefix({0}, '+')",
+            "contains({0}, 'e')",
+            "contains({0}, 'E')",
+        )
+        odd = " OR ".join(tests).format(cell)
+        refusals += f"WHEN strlen({cell}) > 1 AND ({odd}) AND NOT contains({spelt}, '.') THEN NULL "
+    return f"CASE {refusals}ELSE {number} END" if refusals else number
 
 
 def _text(cell: str, comma: bool) -> str:

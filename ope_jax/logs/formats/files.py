@@ -151,6 +151,10 @@ def tidied(path: Path) -> Iterator[Path]:
     if path.stat().st_size > EDITABLE_BYTES:
         yield path
         return
+    raw = path.read_bytes()
+    if raw.isascii() and raw[-2:].strip() and b"\r" not in raw and not re.search(rb"\n[ \t]", raw):
+        yield path
+        return
     text = path.read_text("utf-8-sig")
     if not text.strip():
         raise InputError("The log is empty: the file holds nothing.")

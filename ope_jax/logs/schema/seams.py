@@ -7,7 +7,7 @@ import numpy as np
 
 from ope_jax.core.errors import InputError
 from ope_jax.logs.formats.table import Table, key
-from ope_jax.logs.formats.values import Text, comparable, is_empty, label, run_starts, spelt_out
+from ope_jax.logs.formats.values import Text, as_text, comparable, is_empty, label, run_starts, spelt_out
 from ope_jax.logs.schema.layout import Layout
 from ope_jax.logs.schema.names import ENDS
 from ope_jax.logs.schema.rows import Rows, concatenate, size, take
@@ -115,13 +115,8 @@ class Seams:
                     f"It repeats the rows of {self.files[-1]}, as RLlib's files do unless "
                     "output_max_rows_per_file is set. Read only the last file of each worker."
                 )
-            self.lost |= (
-                rllib
-                and "step" not in rows
-                and self.last is not None
-                and not goes_on
-                and not ended(self.last)[0]
-            )
+            if rllib and "step" not in rows and self.last is not None and not ended(self.last)[0]:
+                self.lost |= _id(self.last, 0) not in as_text(rows["episode"]).labels
             self.files, self.first, opens[0] = [*self.files, file], first, not goes_on
             number += 1
         if (
