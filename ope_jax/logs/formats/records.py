@@ -18,9 +18,8 @@ Structure: TypeAlias = (
 def records_table(connection: Connection, path: Path, name: str) -> Table:
     longest = min(MAX_LINE_BYTES, max(2**20, 2 * path.stat().st_size))
     file = f"{location(path)}, format = 'auto', maximum_object_size = {longest}"
-    described = connection.execute(
-        f"SELECT json_group_structure(json) FROM read_json_objects({file})"
-    ).fetchall()[0][0]
+    one_of_each = f"SELECT any_value(json) AS json FROM read_json_objects({file}) GROUP BY json_structure(json)"
+    described = connection.execute(f"SELECT json_group_structure(json) FROM ({one_of_each})").fetchall()[0][0]
     structure = json.loads(described or "null")
     if not isinstance(structure, dict):
         raise InputError("It does not hold records: expected one JSON object for each row.")
@@ -36,10 +35,11 @@ def records_table(connection: Connection, path: Path, name: str) -> Table:
             # A whole number past 64 bits would be rounded.
             branch[last] = "VARCHAR" if column in request.ids and kind not in ("UBIGINT", "BIGINT") else kind
         types = ", ".join(f"{literal(top)}: {literal(_sql_type(kind))}" for top, kind in wanted.items())
-        connection.execute(
-            f"CREATE OR REPLACE TEMP TABLE records AS FROM read_json({file}, records = true, columns = {{{types}}})"
-        )
-        return fetch_fields(connection, "records", fields_of(connection, "records"), request)
+        source = f"read_json({file}, records = true, columns = {{{types}}})"
+        if any(isinstance(leaves[column][1], list) for column in request.names):  # each takes a query or two
+            connection.execute(f"CREATE OR REPLACE TEMP TABLE records AS FROM {source}")
+            source = "records"
+        return fetch_fields(connection, source, fields_of(connection, source), request)
 
     return Table(name, list(leaves), fetch)
 
