@@ -28,7 +28,9 @@ def outcome(job, blind=False, **options):
         "unjudged": list(map(int, selection["unjudged"])),
         "logged": report["logged"],
         "models": {key: x for key, x in report["models"].items() if key != "convergence"},
-        "usual": [{name: [e[key] for key in KEPT[:4]] for name, e in c["estimates"].items()} for c in candidates],
+        "usual": [
+            {name: [e[key] for key in KEPT[:4]] for name, e in c["estimates"].items()} for c in candidates
+        ],
         "truth": job.truth.tolist(),
         "truth_stderr": job.truth_stderr.tolist(),
     }

@@ -35,6 +35,7 @@ class Header(NamedTuple):
     notes: tuple[str, ...] = ()
     origin: Origin = Origin()
     width: int | None = None  # the horizon to which it came padded
+    staying: tuple[str, ...] = ()  # the names of the log's own candidates, if they follow others
 
 
 @dataclass(frozen=True)
@@ -97,12 +98,15 @@ class Batch:
 
     @property
     def names(self) -> list[str]:
-        return list(self.header.names) or [f"candidate {k}" for k in range(self.count)]
+        numbered = (f"candidate {k}" for k in range(self.count - len(self.header.staying)))
+        return list(self.header.names) or [*numbered, *self.header.staying]
 
     @property
     def given(self) -> Collection[str]:
         """The scores that the candidates came as. Empty if they tell whole distributions, and have to be scored."""
-        return self.candidates.given.keys() if isinstance(self.candidates, ScoreFields) else ()
+        if isinstance(self.candidates, ScoreFields):
+            return self.candidates.given.keys()
+        return ("logp",) * (self.reach == Reach.LOGGED_ACTIONS)
 
     @cached_property
     def scores(self) -> ScoreFields:
@@ -232,7 +236,7 @@ class Batch:
     @property
     def nbytes(self) -> int:
         """Of the observations, and of whatever the candidates hold for each step."""
-        held = self.steps.observations, self.candidates if self.reach < Reach.ANY_STATE else None
+        held = self.steps.observations, self.candidates.logged_arrays()
         return sum(leaf.nbytes for leaf in jax.tree.leaves(held))
 
 
@@ -245,8 +249,7 @@ def join_batches(parts: Sequence[Batch]) -> Batch:
     def joined(trees: list[PyTree]) -> PyTree:
         return jax.tree.map(lambda *x: np.concatenate(x, 1), *trees)
 
-    candidates = (
-        joined([part.candidates for part in parts]) if first.reach < Reach.ANY_STATE else first.candidates
-    )
+    arrays = iter(joined([part.candidates.logged_arrays() for part in parts]))
+    candidates = first.candidates.map_logged(lambda _: next(arrays), lambda _: next(arrays))
     steps, annotated = join([part.steps for part in parts]), joined([part.annotated for part in parts])
     return Batch(steps, candidates, first.scoring, annotated, None, first.header)

@@ -99,6 +99,17 @@ class Candidates(ABC):
         """The other way."""
         return self
 
+    def logged_arrays(self) -> list[Array]:
+        """Those that `map_logged` transforms, in its order."""
+        found: list[Array] = []
+
+        def note(x: Array) -> Array:
+            found.append(x)
+            return x
+
+        self.map_logged(note, note)
+        return found
+
     def take(self, steps: Steps, rows: np.ndarray) -> "Candidates":
         """For `steps.take(rows)`."""
         at = steps.where(rows)

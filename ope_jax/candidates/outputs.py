@@ -134,5 +134,6 @@ def require_one_space(kinds: list[Kind]) -> None:
                 f"{x.choices or 'discrete'}" if x.discrete else "continuous" for x in (kind, kinds[sized])
             )
             raise InputError(
-                f"There are {found} actions for candidate {index}, but {expected} for candidate {sized}."
+                f"There are {found} actions for candidate {index}, but {expected} for candidate {sized}. "
+                "If the log lacks some of them, say how many there are in `actions`."
             )

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ope_jax.cli.output import show
-from ope_jax.cli.settings import EVALUATING, POLICIES, READING, WRITING, add_flags
+from ope_jax.cli.settings import DECIDING, EVALUATING, POLICIES, READING, WRITING, add_flags
 from ope_jax.core.errors import InputError
 
 # Those that end a process by default, and can be caught.
@@ -38,7 +38,11 @@ def make_parser() -> argparse.ArgumentParser:
         )
         if reads:
             sub.add_argument(
-                "log", nargs="?", type=Path, metavar="LOG", help="a file or folder, or a TOML config"
+                "log",
+                nargs="*",
+                type=Path,
+                metavar="LOG",
+                help="files, folders or patterns, or a TOML config",
             )
             sub.add_argument(
                 "--config", type=Path, metavar="FILE", help="settings in TOML; flags override them"
@@ -54,16 +58,17 @@ def make_parser() -> argparse.ArgumentParser:
     )
     evaluate = command("evaluate", "estimate each candidate's value, with an interval and a verdict")
     add_flags(evaluate, "estimating", EVALUATING)
+    add_flags(evaluate, "deciding", DECIDING)
     add_flags(evaluate, "candidates as functions", POLICIES)
     add_flags(evaluate, "output", WRITING)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command. Returns 0, or 2 for bad input, 1 for any other failure, 130 if interrupted."""
+    """Returns 0, or 2 for bad input, 3 for a gate not passed, 1 for any other failure, 130 if interrupted."""
     with _signals() as caught:
         try:
-            _run(argv)
+            return _run(argv)
         except BaseException as error:
             # A library that is interrupted may raise an error of its own in place of KeyboardInterrupt.
             if caught or isinstance(error, KeyboardInterrupt):
@@ -83,17 +88,17 @@ def main(argv: Sequence[str] | None = None) -> int:
                 raise
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
             return _fail(f"Failed with {cause}. For a traceback, run python -X dev -m ope_jax.", 1)
-    return 0
 
 
-def _run(argv: Sequence[str] | None) -> None:
+def _run(argv: Sequence[str] | None) -> int:
     parser = make_parser()
-    arguments = parser.parse_args(argv)
+    arguments, status = parser.parse_args(argv), None
     if arguments.command is None:
         parser.print_help()
     else:
-        import_module(f"ope_jax.cli.{arguments.command}").run(arguments)
+        status = import_module(f"ope_jax.cli.{arguments.command}").run(arguments)
     sys.stdout.flush()
+    return status or 0
 
 
 def _fail(message: str, status: int) -> int:

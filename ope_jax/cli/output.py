@@ -1,5 +1,6 @@
 """Printing a report, and writing it to files."""
 
+import glob
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -12,7 +13,9 @@ from ope_jax.report.files import check_writable, write_whole
 
 def check_targets(settings: Mapping[str, Any]) -> None:
     """Refuse, before any work, outputs that cannot be written or that would replace an input."""
-    inputs = [settings.get(name) for name in ("log", "join", "config")] + settings.get("checkpoints", [])
+    logs = settings["log"] if isinstance(settings.get("log"), list) else [settings.get("log")]
+    inputs = [*logs, settings.get("join"), settings.get("config"), *settings.get("checkpoints", [])]
+    inputs += [file for log in logs if log for file in glob.glob(os.path.expanduser(log), recursive=True)]
     inputs += [
         folder / os.path.expanduser(name.rpartition(":")[0]) for folder, name in settings.get("policy", ())
     ]

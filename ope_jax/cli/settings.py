@@ -1,9 +1,11 @@
 """Every setting once: as a flag, and under the same name in a TOML file. Imports nothing heavy."""
 
 import argparse
+import glob
 import os
 import tomllib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ class Setting:
     shown: str | tuple[str, str] = ""  # in the help; a pair takes two values
     many: bool = False  # the flag may be repeated
     flag: str = ""  # if not the name
+    bare: bool = False  # the flag alone means true
 
 
 READING = (
@@ -40,6 +43,12 @@ READING = (
     Setting("join", Path, "a second table with candidates' probabilities", "FILE"),
     Setting("on", str, "a column to join by (default: all that the tables share)", "COLUMN", True),
     Setting("late", str, "for episodes whose first steps are missing: refuse, drop or keep", "WHAT"),
+    Setting("metrics", str, "several reward columns, each to be evaluated", "A,B,...", True),
+    Setting("by", str, "also evaluate each segment: the rows with one value in this column", "COLUMN", True),
+    Setting("since", object, "keep what starts at this time or later", "TIME"),
+    Setting("until", object, "keep what starts before this time", "TIME"),
+    Setting("last", object, "keep the last stretch of the log, such as 7d", "SPAN"),
+    Setting("pool", str, "a column that names each row's logger among the candidates", "COLUMN"),
 )
 POLICIES = (
     Setting(
@@ -54,7 +63,7 @@ POLICIES = (
     ),
 )
 EVALUATING = (
-    Setting("gamma", float, "the discount, in [0, 1]; required", "G"),
+    Setting("gamma", float, "the discount, in [0, 1]; required if an episode has several steps", "G"),
     Setting("names", str, "names for the candidates", "A,B,...", True),
     Setting("estimators", str, "which estimators to compute (default: the standard ones)", "A,B,...", True),
     Setting("q", str, "auto fits a Q-model where the log allows it; none does not", "auto|none"),
@@ -68,13 +77,24 @@ EVALUATING = (
     Setting("seed", int, "for folds, fitting and resampling (default: 0)", "N"),
     Setting("progress", bool, "show progress bars (default: on a terminal)"),
 )
+DECIDING = (
+    Setting(
+        "minimize", object, "lower is better: for every metric, or for those named", "A,B,...", bare=True
+    ),
+    Setting("against", str, "measure gains from this candidate, such as the live policy", "NAME"),
+    Setting(
+        "require", str, "exit with status 3 unless this candidate is shown better, on every metric", "NAME"
+    ),
+    Setting("margin", object, "by more than this; negative for no worse than", "M|METRIC=M", True),
+    Setting("anytime", bool, "intervals that hold at every look at a growing log"),
+)
 WRITING = (
     Setting("json", bool, "print JSON in place of text"),
     Setting("output", Path, "write the JSON to this file", "FILE"),
     Setting("html", Path, "write the report as a web page", "FILE"),
 )
-LOG = Setting("log", Path, "")
-_ALL = {setting.name: setting for setting in (LOG, *READING, *POLICIES, *EVALUATING, *WRITING)}
+LOG = Setting("log", Path, "", many=True)
+_ALL = {setting.name: setting for setting in (LOG, *READING, *POLICIES, *EVALUATING, *DECIDING, *WRITING)}
 _KINDS = {
     float: "number",
     int: "whole number",
@@ -96,6 +116,8 @@ def add_flags(parser: argparse.ArgumentParser, title: str, settings: Sequence[Se
             }
             if isinstance(setting.shown, tuple):
                 how["nargs"] = 2
+            elif setting.bare:
+                how |= {"nargs": "?", "const": True}
             elif setting.many:
                 how |= {"action": "extend", "nargs": "+" if setting.kind is Path else 1}
         flag = "--" + (setting.flag or setting.name).replace("_", "-")
@@ -104,16 +126,26 @@ def add_flags(parser: argparse.ArgumentParser, title: str, settings: Sequence[Se
 
 def gather(arguments: argparse.Namespace) -> dict[str, Any]:
     """The settings that were given: flags first, then the config file's."""
-    flags = {name: value for name, value in vars(arguments).items() if name in _ALL and value is not None}
+    flags = {
+        name: value for name, value in vars(arguments).items() if name in _ALL and value not in (None, [])
+    }
     config = arguments.config
-    if config is None and "log" in flags and flags["log"].suffix.lower() == ".toml":
-        config = flags.pop("log")
+    if isinstance(lower := flags.get("minimize"), str):
+        # A bare --minimize takes the log's name, if that comes next.
+        if "log" not in flags and (os.path.exists(lower) or glob.glob(lower)):
+            flags |= {"log": [Path(lower)], "minimize": True}
+        else:
+            flags["minimize"] = [name.strip() for name in lower.split(",")]
+    if config is None and [path.suffix.lower() for path in flags.get("log", ())] == [".toml"]:
+        (config,) = flags.pop("log")
     saved = load_config(config) if config else {}
-    for name in flags.keys() & {"names", "estimators", "baselines", "assume"}:
+    for name in flags.keys() & {"names", "estimators", "baselines", "assume", "metrics", "by", "margin"}:
         flags[name] = [part.strip() for text in flags[name] for part in text.split(",")]
     if "actions" in flags:
         text = flags["actions"]
         flags["actions"] = int(text) if text.isdecimal() else text.split(",") if "," in text else text
+    if "margin" in flags:
+        flags["margin"] = _margin_flags(flags["margin"])
     if "columns" in flags:
         flags["columns"] = saved.get("columns", {}) | _column_flags(flags["columns"])
     if "policy" in flags:
@@ -123,7 +155,15 @@ def gather(arguments: argparse.Namespace) -> dict[str, Any]:
         raise InputError(
             "No log is given: name a file or folder on the command line, or as log in the config."
         )
-    return settings
+    return settings | {"log": settings["log"][0] if len(settings["log"]) == 1 else settings["log"]}
+
+
+def _margin_flags(texts: Sequence[str]) -> float | dict[str, float]:
+    with suppress(ValueError):
+        margins = {name.strip(): float(size) for name, _, size in (text.rpartition("=") for text in texts)}
+        if len(margins) == 1 or "" not in margins:
+            return margins.get("", margins)
+    raise InputError(f"--margin {','.join(texts)}: expected one number, or METRIC=NUMBER for each metric.")
 
 
 def _column_flags(texts: Sequence[str]) -> dict[str, Any]:
@@ -158,7 +198,7 @@ def load_config(path: Path) -> dict[str, Any]:
 
 def _checked(setting: Setting, value: Any, path: Path) -> Any:
     pair = isinstance(setting.shown, tuple)
-    several = pair or (setting.many and setting.kind is not dict)
+    several = pair or (setting.many and setting.kind not in (dict, object))
     items = value if several and isinstance(value, list) else [value]
     allowed = {float: (int, float), Path: (str,)}.get(setting.kind, (setting.kind,))
     if setting.kind is not object and (

@@ -47,6 +47,7 @@ RESAMPLE_PASS_CELLS = 2**22  # resamples x candidates x steps in a pass
 FITTING_THREADS = 4
 SAMPLE_STEPS, SAMPLE_BYTES = 2**21, 2**28  # of a stream, to fit on
 FIT_CELLS = 2**26  # held for one fit
+GRAM_CELLS = 2**24  # folds x actions x features squared, for ridge regression
 ROUND_CELLS = 2**23  # in a round of training
 TABLE_BLOCK_CELLS, KEPT_TABLE_CELLS = (
     2**19,

@@ -16,6 +16,8 @@ class Origin:
     encoded: tuple[str, ...] = ()  # each number of an observation; "country = Peru" for a one-hot code
     state_labels: tuple[str, ...] = ()  # what state 0, 1, ... were called, if not numbers
     action_labels: tuple[str, ...] = ()  # and the actions
+    by: str | None = None  # the columns that give segments
+    segment: str | None = None  # the one that is meant, if not the whole log
 
     def describe(self, feature: int, sign: str, value: float) -> str:
         """A comparison of one number of the observation, in the log's own words."""

@@ -1,14 +1,16 @@
 """Stage 1: whatever `evaluate` is given, as batches of whole episodes with their candidates."""
 
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import jax
 import numpy as np
 
 from ope_jax.candidates.batch import Batch, Header, Scoring
 from ope_jax.candidates.interface import Candidates, Reach
+from ope_jax.candidates.mixed import Mixed, flat
 from ope_jax.candidates.step_distributions import CandidatesLike, as_candidates
 from ope_jax.core.checks import require_indices
 from ope_jax.core.episode_keys import Keyer, cluster_ids
@@ -17,7 +19,10 @@ from ope_jax.core.errors import InputError
 from ope_jax.core.resets import TracedEpisodes
 from ope_jax.core.rollouts import Cut
 from ope_jax.core.steps import Steps, pack
-from ope_jax.logs.log import Log
+from ope_jax.logs.log import TABLE_MARKS, Log
+
+if TYPE_CHECKING:
+    from ope_jax.logs.formats.sources import Source
 
 EPISODES_A_HOST = 10**12  # keeps the numbers of episodes on different hosts apart
 
@@ -52,15 +57,29 @@ class Batches:
             yield replace(batch, steps=keyer(batch.steps)) if self.keyed else batch
 
 
+def read_if_needed(log: "LogLike | Source", options: Mapping[str, Any]) -> LogLike:
+    """What is not episodes yet goes to the reader, with its `options`."""
+    first = log[0] if isinstance(log, list | tuple) and log else log
+    if isinstance(first, str | os.PathLike | Mapping) or any(hasattr(first, mark) for mark in TABLE_MARKS):
+        from ope_jax.logs.stream import read_or_stream  # which loads DuckDB
+
+        return read_or_stream(cast("Source", log), **options)
+    for name in options:
+        raise InputError(
+            f"evaluate has no option {name!r} for a log that is already read. Give ope.read its own options."
+        )
+    return cast(LogLike, log)
+
+
 def as_batches(log: LogLike, candidates: CandidatesLike | None, all_hosts: bool = False) -> Batches:
     if isinstance(log, Cut):
         raise InputError(UNPACK_HINT)
     place = jax.process_index() * EPISODES_A_HOST if all_hosts else 0
     if isinstance(log, (Episodes, Log)):
         return Batches(as_batch(log, candidates, place), None, candidates, place)
-    if isinstance(log, (str, dict)) or hasattr(log, "columns") or not isinstance(log, Iterable):
+    if not isinstance(log, Iterable):
         raise InputError(
-            f"Cannot evaluate a {type(log).__name__}: pass ope.Episodes, ope.read(...) or ope.stream(...)."
+            f"Cannot evaluate a {type(log).__name__}: pass ope.Episodes, a data frame or a file."
         )
     if isinstance(log, Iterator):
         raise InputError(
@@ -79,6 +98,10 @@ def _streamed_batch(item: Any, candidates: CandidatesLike | None, first_place: i
             f"A batch is a {type(log).__name__}: give ope.Episodes, a Log, or an (episodes, candidates) pair; "
             "ope.stream turns data frames into these."
         )
+    if isinstance(log, Log) and (log.metrics or log.segments):
+        raise InputError(
+            "Several metrics, and segments, need one log: give all its parts to ope.read at once."
+        )
     return as_batch(log, candidates, first_place)
 
 
@@ -87,6 +110,7 @@ def as_batch(log: Episodes | Log, candidates: CandidatesLike | None, first_place
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((log, candidates))):
         raise InputError("evaluate runs on the host. Under jit, vmap, grad or scan, use ope.estimate.")
     if isinstance(log, Log):
+        candidates = None if candidates is vars(log).get("candidates") else candidates  # its own, padded
         names = log.names if candidates is None else ()
         steps, ids, own, header = (
             log.steps,
@@ -101,12 +125,18 @@ def as_batch(log: Episodes | Log, candidates: CandidatesLike | None, first_place
         candidates = as_candidates(candidates)
         follows = candidates.reach < Reach.ANY_STATE
         kinds = candidates.describe((log.episodes if isinstance(log, Log) else log) if follows else steps)
-        own, header = (
-            candidates.for_steps(steps),
-            header._replace(notes=header.notes + _numbering(header, candidates)),
-        )
+        header = header._replace(notes=header.notes + _numbering(header, candidates))
+        # Scores that come with a Q of their own stand for the whole job.
+        if own and isinstance(log, Log) and log.staying and getattr(candidates, "q", None) is None:
+            mixed = Mixed((flat(candidates, steps), own))
+            own, kinds, header = mixed, mixed.describe(steps), header._replace(staying=log.names)
+        else:
+            own = candidates.for_steps(steps)
     elif own is None:
-        raise InputError("There are no candidates: pass some, or give the log a prob_NAME column for each.")
+        raise InputError(
+            "There are no candidates: pass some, or give the log a column for each, choice_NAME with the action that "
+            "it takes or prob_NAME with its probability of the logged one."
+        )
     else:
         kinds = own.describe(steps)
     if first_place:

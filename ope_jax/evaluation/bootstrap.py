@@ -29,7 +29,7 @@ def bootstrap_all(
     return {
         each.name: [
             bootstrap_intervals(
-                values[k, :, i], value, float(evidence.measured[each.name].skew[k]), evidence.confidence
+                values[k, :, i], value, float(evidence.measured[each.name].skew[k]), evidence.level
             )
             for k, value in enumerate(evidence.estimates.value[each.name])
         ]

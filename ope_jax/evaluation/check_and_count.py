@@ -99,6 +99,11 @@ def _counting(batches: Batches, request: Request) -> Iterator[tuple[Batch, Censu
                 f"The batch that starts at episode {census.episodes if census else 0} differs from the first in its "
                 f"candidates or fields: {_contents(batch)} against {expected}."
             )
+        if request.one_step and (longest := batch.steps.lengths.max()) > 1:
+            raise InputError(
+                f"The discount is required, since an episode has {longest:,} steps: give gamma (--gamma), such as "
+                "0.99, or 1 for none."
+            )
         batch = checked(batch)
         if request.bounds.rewards:
             require_within(

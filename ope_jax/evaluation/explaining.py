@@ -51,7 +51,7 @@ def explain(reduction: Reduction, agenda: Agenda, names: list[str]) -> Evidence:
     evidence = replace(evidence, notes=[*evidence.notes, *notes])
     if limits and (margins := reduction.episodes.margins) is not None:
         evidence = replace(
-            evidence, guaranteed=guaranteed(margins, evidence.episodes, limits, request.confidence)
+            evidence, guaranteed=guaranteed(margins, evidence.episodes, limits, evidence.level)
         )
     if request.bootstrap:
         evidence = replace(
@@ -73,7 +73,7 @@ def _evidence(reduction: Reduction, agenda: Agenda, names: list[str]) -> Evidenc
         longest=census.endings.longest,
     )
     reduced, findings, luck = check_propensities(log, reduced) if plan.weighted else (reduced, [], 0.0)
-    concluded = [(plan, conclude(plan, reduced, log.gamma, request.confidence))]
+    concluded = [(plan, conclude(plan, reduced, log.gamma, _level(log)))]
     if len(suspects := np.flatnonzero(~concluded[0][1].facts.finite.all(1))) and log.checked.sample.given:
         for batch in log.checked.batches:  # NaN in the user's own scores is refused, with its place
             batch.check(names, suspects.tolist())
@@ -96,6 +96,7 @@ def _evidence(reduction: Reduction, agenda: Agenda, names: list[str]) -> Evidenc
         origin=log.checked.sample.header.origin,
         gamma=request.task.gamma,
         confidence=request.confidence,
+        question=request.question,
         continuing=continuing,
         assumed=request.assumed,
         episodes=census.episodes,
@@ -111,7 +112,8 @@ def _evidence(reduction: Reduction, agenda: Agenda, names: list[str]) -> Evidenc
         covariance=as_covariance(reduction.pairing.products, census.units),
         gains=reduction.pairing.gains,
         findings=findings,
-        notes=[*census.notes, *remarks.notes, *end_notes(census, continuing), *contradiction_notes(census)],
+        read_notes=census.notes,
+        notes=[*remarks.notes, *end_notes(census, continuing), *contradiction_notes(census)],
         seed=request.task.seed,
         returns=returns,
         luck=luck,
@@ -125,6 +127,10 @@ def _evidence(reduction: Reduction, agenda: Agenda, names: list[str]) -> Evidenc
         },
         models=dict(remarks.details),
     )
+
+
+def _level(log: ScoredLog) -> float:
+    return log.request.question.level(log.request.confidence, log.census.units)
 
 
 def _by_quantity(concluded: list[tuple[Plan, Conclusion]], part: str) -> dict:
@@ -153,4 +159,4 @@ def _conclude_whole(
     more = reduce_plan(episodes, scores, log.gamma, plan, 1)
     outcomes = more.outcomes._replace(least=reduced.outcomes.least, greatest=reduced.outcomes.greatest)
     more = reduced._replace(totals=more.totals, moments=more.moments, outcomes=outcomes)
-    return plan, conclude(plan, more, log.gamma, log.request.confidence)
+    return plan, conclude(plan, more, log.gamma, _level(log))

@@ -93,7 +93,7 @@ class QModel(CrossFitting):
                 raise InputError(f"Q was fitted with {name}={fitted}, not {asked}.")
 
     def __repr__(self) -> str:
-        kind = "network" if self.convergence else "table"
+        kind = "network" if self.convergence else "table" if self.fitted.remarks.counted else "ridge"
         return f"QModel({kind}, gamma={self.task.gamma}, values={self.values}, {len(self.findings)} findings)"
 
 
@@ -108,7 +108,7 @@ def fit_q(
     seed: int = 0,
     progress: bool = False,
 ) -> QModel:
-    """Fitted Q evaluation of all candidates at once: exact counts for integer states, or else a network.
+    """Fitted Q evaluation of all candidates at once: counts for integer states, ridge for one step, or else a network.
 
     The result depends on the arguments alone, and none is changed.
 

@@ -15,7 +15,8 @@ from ope_jax.estimators.moments import Moments
 from ope_jax.estimators.outcomes import Outcomes
 from ope_jax.inference.bootstrap import Bootstrap
 from ope_jax.inference.estimates import Estimates
-from ope_jax.inference.intervals import Measured
+from ope_jax.inference.intervals import Measured, normal_quantile
+from ope_jax.inference.question import Question
 from ope_jax.inference.rules import RULES, Facts, Rule
 from ope_jax.inference.unseen import Leverage
 
@@ -42,6 +43,7 @@ class Evidence:
     origin: Origin
     gamma: float
     confidence: float
+    question: Question
     continuing: bool
     assumed: tuple[str, ...]
     episodes: int
@@ -58,6 +60,7 @@ class Evidence:
     covariance: np.ndarray  # [K + 1, K + 1] of the headline values; the logging policy is last
     gains: dict[str, Moments]  # [K] of the value less the logging policy's, for each possible headline
     findings: list[Finding]
+    read_notes: tuple[str, ...]  # the reader's, which quote the log
     notes: list[str]
     seed: int
     returns: tuple[float, float]  # the least and the greatest logged
@@ -69,6 +72,24 @@ class Evidence:
     guaranteed: dict[str, np.ndarray] | None = None  # by method, [2, K]
     bootstrap: dict[str, list[Bootstrap]] = field(default_factory=dict)
     models: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def level(self) -> float:
+        """The confidence of one interval at this look."""
+        return self.question.level(self.confidence, self.units)
+
+    @property
+    def z(self) -> float:
+        return normal_quantile(self.level)
+
+    @property
+    def joint_confidence(self) -> float:
+        """Of all the comparisons in this metric and segment together."""
+        return 1 - (1 - self.confidence) * self.question.share
+
+    @property
+    def one_step(self) -> bool:
+        return self.steps == self.episodes and not self.continuing
 
     @cached_property
     def estimates(self) -> Estimates:

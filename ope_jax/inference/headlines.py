@@ -17,12 +17,16 @@ def settle_headlines(evidence: Evidence, preferred: list[str], weights_only: str
     """
     count, verdicts = len(preferred), evidence.estimates.verdict
     earned = np.zeros(count, bool)
-    earned[Selection(evidence).better_than_logged] = True
+    # Against a rival the covariance matters; and at every look, a second chance to pass would be a second risk.
+    plain = (
+        evidence.question.against is None and not evidence.question.anytime and evidence.question.share == 1
+    )
+    earned[Selection(evidence).better_than_logged if plain else []] = True
     # The level for independent candidates is the strictest that the final selection can use.
     strict = intervals.normal_quantile(evidence.confidence ** (1 / count))
     views = {name: Selection(replace(evidence, headlines=[name] * count)) for name in evidence.gains}
     judged = {name: view.judged for name, view in views.items()}
-    shown = {name: view.shown_better(view.gains(strict)) for name, view in views.items()}
+    shown = {name: view.shown_better(view.gains(strict)) if plain else earned for name, view in views.items()}
 
     def headline(k: int, first: str) -> str:
         second = "wdr" if "wdr" in views else weights_only

@@ -9,7 +9,6 @@ from ope_jax.core.arrays import Array
 from ope_jax.core.findings import MODEL, Finding, Verdict
 from ope_jax.inference import rules
 from ope_jax.inference.evidence import Evidence
-from ope_jax.inference.intervals import normal_quantile
 from ope_jax.inference.rules import Facts
 from ope_jax.inference.selection import Selection
 
@@ -35,7 +34,7 @@ class ModelValues(NamedTuple):
 
 def with_model_estimate(evidence: Evidence, models: dict[str, ModelValues]) -> Evidence:
     """Each model counts by its precision. It leads where nothing is shown, and the weights are less sure than it."""
-    z, usual = normal_quantile(evidence.confidence), evidence.estimates
+    z, usual = evidence.z, evidence.estimates
     lower, upper, verdict = (evidence.headline(x) for x in (usual.lower, usual.upper, usual.verdict))
     usable = verdict <= Verdict.CAUTION
     values = np.array([each.value for each in models.values()])

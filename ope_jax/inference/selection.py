@@ -29,6 +29,9 @@ class Difference(NamedTuple):
     lower: np.ndarray
     upper: np.ndarray
 
+    def signed(self, sign: int) -> "Difference":
+        return self if sign > 0 else Difference(-self.value, self.stderr, -self.upper, -self.lower)
+
 
 def correlated_noise(covariance: np.ndarray, seed: int) -> np.ndarray:
     """[draws, K] Gaussian draws with the correlations of `covariance`, and unit variances."""
@@ -69,6 +72,18 @@ class Selection:
         return self.evidence.headline(self.evidence.estimates.value)
 
     @cached_property
+    def merits(self) -> np.ndarray:
+        """The values, so that higher is better."""
+        return self.evidence.question.sign * self.values
+
+    @cached_property
+    def compared(self) -> np.ndarray:
+        """[K] whether it has a gain. Logged returns stop at the time limit, so they are no continuing baseline."""
+        if (against := self.evidence.question.against) is None:
+            return self.judged & (not self.evidence.continuing)
+        return self.judged & self.judged[against] & (np.arange(len(self.judged)) != against)
+
+    @cached_property
     def verdicts(self) -> np.ndarray:
         return self.evidence.headline(self.evidence.estimates.verdict)
 
@@ -95,7 +110,7 @@ class Selection:
     def _slack(self) -> np.ndarray:
         """[2, K] what the headline's interval adds below and above, for bias and for what the log does not reach."""
         evidence = self.evidence
-        lower, upper = intervals.interval(self._measured, intervals.normal_quantile(evidence.confidence))
+        lower, upper = intervals.interval(self._measured, evidence.z)
         added = (
             lower - evidence.headline(evidence.estimates.lower),
             evidence.headline(evidence.estimates.upper) - upper,
@@ -151,35 +166,52 @@ class Selection:
     @cached_property
     def simultaneous(self) -> np.ndarray:
         """[2, K] intervals that hold for all usable candidates at once; NaN for the others."""
-        lower, upper = intervals.interval(
-            self._measured, joint_quantile(self._noise, self.evidence.confidence)
-        )
+        lower, upper = intervals.interval(self._measured, self._joint_quantile(self._noise))
         return np.where(self.judged, [lower - self._slack[0], upper + self._slack[1]], np.nan)
 
+    def _joint_quantile(self, noise: np.ndarray) -> float:
+        evidence = self.evidence
+        return evidence.question.quantile(joint_quantile(noise, evidence.joint_confidence), evidence.units)
+
+    @np.errstate(all="ignore")  # candidates with no number stay without one
     def gains(self, z: float) -> Difference:
-        """[K] each candidate's value less the logging policy's, with intervals at the normal quantile `z`."""
+        """[K] by how much each candidate is better than the baseline, with intervals at the normal quantile `z`."""
+        question = self.evidence.question
+        if question.against is not None:
+            found = self.differences(np.arange(len(self.values)), np.array([question.against]), z)
+            return Difference._make(x[:, 0] for x in found).signed(question.sign)
         logged, gain = self.evidence.measured[LOGGED.name], self._gain
         lower, upper = intervals.interval(gain, z)
         below, above = self._slack + ROUNDING * (
             abs(logged.value[0]) + logged.stderr[0] * self.evidence.units**0.5
         )
-        return Difference(gain.value, gain.stderr, lower - below, upper + above)
+        return Difference(gain.value, gain.stderr, lower - below, upper + above).signed(question.sign)
+
+    @cached_property
+    def _firm(self) -> np.ndarray:
+        """[K] whether a gain's interval rests on enough episodes to show anything."""
+        df = self._gain.df if self.evidence.question.against is None else self._measured.df
+        return self.compared & (df >= CAUTION_DF)
 
     def shown_better(self, gains: Difference) -> np.ndarray:
-        """[K]. The log's own returns stop at the time limit, so they are no baseline for a continuing value."""
-        return (
-            self.judged & (gains.lower > 0) & (self._gain.df >= CAUTION_DF) & (not self.evidence.continuing)
-        )
+        return self._firm & (gains.lower > 0)
 
     @cached_property
     def joint_gains(self) -> Difference:
         """`gains`, with intervals that hold for all usable candidates at once."""
-        both, usable = self.evidence.covariance, self.usable
-        paired = both[np.ix_(usable, usable)] - both[usable, -1] - both[usable, -1:] + both[-1, -1]
-        paired += np.diag(1e-9 * (np.diag(both)[usable] + both[-1, -1]))  # what the subtraction rounded away
-        return self.gains(
-            joint_quantile(correlated_noise(paired, self.evidence.seed), self.evidence.confidence)
+        both, usable, against = (
+            self.evidence.covariance,
+            np.flatnonzero(self.compared),
+            self.evidence.question.against,
         )
+        base = -1 if against is None else against
+        paired = (
+            both[np.ix_(usable, usable)] - both[usable, base] - both[usable, base, None] + both[base, base]
+        )
+        paired += np.diag(
+            1e-9 * (np.diag(both)[usable] + both[base, base])
+        )  # what the subtraction rounded away
+        return self.gains(self._joint_quantile(correlated_noise(paired, self.evidence.seed)))
 
     @cached_property
     def better_than_logged(self) -> np.ndarray:
@@ -190,8 +222,14 @@ class Selection:
 
     @cached_property
     def worse_than_logged(self) -> np.ndarray:
-        shown = self.judged & (self.joint_gains.upper < 0) & (self._gain.df >= CAUTION_DF)
-        return np.flatnonzero(shown & (not self.evidence.continuing))
+        return np.flatnonzero(self._firm & (self.joint_gains.upper < 0))
+
+    def passes(self, k: int, margin: float) -> bool:
+        """Whether candidate `k` is shown better than the baseline by more than `margin`."""
+        gains = self.joint_gains
+        alike = self.compared[k] and gains.stderr[k] == 0
+        shown = (self._firm[k] or alike) and gains.lower[k] > margin
+        return bool(shown or (margin <= 0 and k in self.better_than_logged))
 
     def differences(self, rows: np.ndarray, columns: np.ndarray, z: float) -> Difference:
         """[rows, columns] one candidate's value less another's."""
@@ -225,12 +263,16 @@ class Selection:
     @cached_property
     def contenders(self) -> np.ndarray:
         """The usable candidates that no other is shown to beat, best first. The true best is among them."""
-        z = NormalDist().inv_cdf(1 - (1 - self.evidence.confidence) / max(len(self.usable) - 1, 2))
+        evidence, question = self.evidence, self.evidence.question
+        z = NormalDist().inv_cdf(1 - (1 - evidence.joint_confidence) / max(len(self.usable) - 1, 2))
+        z = question.quantile(z, evidence.units)
         left = order = self._best_first(self.usable)
         # The highest rivals go first, which soon leaves few to test.
         for rivals in np.split(order, [min(8, len(order)), *range(RIVALS, len(order), RIVALS)]):
-            lower = left[self.values[left] < self.values[rivals].max(initial=-np.inf)]
-            left = np.setdiff1d(left, lower[(self.differences(lower, rivals, z).upper < 0).any(1)])
+            lower = left[self.merits[left] < self.merits[rivals].max(initial=-np.inf)]
+            left = np.setdiff1d(
+                left, lower[(self.differences(lower, rivals, z).signed(question.sign).upper < 0).any(1)]
+            )
         return self._best_first(left)
 
     @cached_property
@@ -250,7 +292,7 @@ class Selection:
         out = np.union1d(self.worse_than_logged, np.setdiff1d(self.usable, self.contenders))
         open_ = self.ranking[~np.isin(self.ranking, out)]
         # A guess that is below the log's own value is worth trying only for want of anything else.
-        hopeful = self.judged[open_] | (self._gain.value[open_] > 0) | self.evidence.continuing
+        hopeful = self.judged[open_] | (self.joint_gains.value[open_] > 0) | self.evidence.continuing
         open_ = open_[hopeful] if hopeful.any() else open_
         return self._best_first(open_[np.argsort(open_ != self.recommended, kind="stable")[:SHORTLIST]])
 
@@ -261,12 +303,12 @@ class Selection:
         That luck is simulated around the estimates, first pulled together until they spread no more than the
         true values seem to.
         """
-        values = self.values[self.usable]
+        values = self.merits[self.usable]
         noise = self._noise * np.sqrt(np.diag(self.evidence.covariance))[self.usable].astype(np.float32)
         pull = np.sqrt(max(0, 1 - noise.var(1).mean() / values.var())) if values.var() > 0 else 0
         winners = (pull * (values - values.mean()) + noise).argmax(1)
         luck = np.mean(noise[np.arange(len(noise)), winners] - noise.mean(0)[winners])
-        return float(values.max() - max(luck, 0))
+        return self.evidence.question.sign * float(values.max() - max(luck, 0))
 
     def _best_first(self, rows: np.ndarray) -> np.ndarray:
-        return rows[np.argsort(-self.values[rows], kind="stable")]
+        return rows[np.argsort(-self.merits[rows], kind="stable")]

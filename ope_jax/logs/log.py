@@ -1,6 +1,6 @@
 """A log as read from a file or a table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +12,7 @@ from ope_jax.core.origin import Origin
 from ope_jax.core.steps import Steps
 
 MAX_PADDED_STEPS = 10**9
+TABLE_MARKS = "collect_schema", "columns", "__arrow_c_stream__"  # by which a data frame is known
 
 
 @dataclass(frozen=True, repr=False)
@@ -25,6 +26,9 @@ class Log:
         notes: what the reader assumed or noticed; a report repeats them.
         ids: [N] the episodes' ids in the source.
         origin: what the columns and labels were called there.
+        metrics: [T] each by its column's name, if there are several; the first is in `steps`.
+        segments: the episodes of each, by its label.
+        staying: its candidates stay beside others that `evaluate` is given.
 
     >>> ope.read({"episode": [7, 7, 8], "reward": [1, 2, 5], "behavior_prob": [0.5] * 3}).episodes.lengths
     array([2, 1])
@@ -36,6 +40,9 @@ class Log:
     notes: tuple[str, ...] = ()
     ids: np.ndarray | None = None
     origin: Origin = Origin()
+    metrics: dict[str, np.ndarray] = field(default_factory=dict)
+    segments: dict[str, np.ndarray] = field(default_factory=dict)
+    staying: bool = False
 
     @property
     def action_labels(self) -> tuple[str, ...]:

@@ -1,7 +1,8 @@
 """What `read` and `stream` can be told about a log."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
+from datetime import date
 from typing import Any, Literal, TypedDict
 
 from ope_jax.core.errors import InputError, suggest
@@ -9,6 +10,7 @@ from ope_jax.logs.formats.sources import Source
 
 BASELINES = ("uniform", "logging")
 LATE = ("refuse", "drop", "keep")
+ROLE_OPTIONS = {"metrics": "reward", "by": "segment", "pool": "logger"}
 MAX_ACTIONS = 2**20
 
 
@@ -23,6 +25,11 @@ class ReadOptions(TypedDict, total=False):
         join: a second table that holds candidates' probabilities.
         on: the columns that the two tables are joined by; by default all that they share.
         late: what to do with episodes whose first steps are missing: "refuse", "drop" or "keep".
+        metrics: several reward columns, each to be evaluated.
+        by: a column, or several, whose values are segments to be evaluated as well as the whole log.
+        since, until: keep the episodes whose first `time` is at or after the one, and before the other.
+        last: keep those of this last stretch of the log, such as "7d".
+        pool: a column that names each episode's logger among the candidates, to weight by their mixture.
     """
 
     columns: Mapping[str, str | Sequence[str] | None]
@@ -32,6 +39,12 @@ class ReadOptions(TypedDict, total=False):
     join: Source
     on: Sequence[str]
     late: Literal["refuse", "drop", "keep"]
+    metrics: Sequence[str]
+    by: str | Sequence[str]
+    since: str | float | date
+    until: str | float | date
+    last: str | float
+    pool: str
 
 
 @dataclass(frozen=True)
@@ -45,7 +58,15 @@ class Options:
     join: Any = None
     on: Sequence[str] = ()
     late: str | None = None
+    since: Any = None
+    until: Any = None
+    last: Any = None
     sizes: tuple[int, ...] = ()  # of the parts of an action; only a format can tell these
+    staying: bool = False  # the log's own candidates stay beside any others
+
+    @property
+    def in_parts(self) -> bool:
+        return len(self.columns.get("reward") or ()) > 1 or bool(self.columns.get("segment"))
 
     @property
     def continuous(self) -> bool:
@@ -54,7 +75,7 @@ class Options:
 
 def make_options(given: Mapping[str, Any]) -> Options:
     """Checked options. One name may stand for a list of one."""
-    known = [option.name for option in fields(Options) if option.name != "sizes"]
+    known = list(ReadOptions.__annotations__)
     for name in given:
         if name not in known:
             raise InputError(
@@ -70,6 +91,11 @@ def make_options(given: Mapping[str, Any]) -> Options:
         str(name): () if own in (None, "", "none") else _names(f"columns.{name}", own)
         for name, own in values.get("columns", {}).items()
     }
+    for option, role in ROLE_OPTIONS.items():
+        if names := _names(option, values.pop(option, ())):
+            values["columns"][role] = names
+    if values.keys() & {"since", "until", "last"}:
+        values["columns"]["time"] = values["columns"].get("time") or ("time",)
     options = Options(**values)
     for baseline in options.baselines:
         if baseline not in BASELINES:

@@ -17,7 +17,7 @@ from ope_jax.logs.formats.table import FILE_COLUMN, Fetch, Table, is_rllib, key,
 from ope_jax.logs.formats.values import times
 from ope_jax.logs.options import Options
 from ope_jax.logs.schema.layout import Layout, find_layout
-from ope_jax.logs.schema.names import GROUPS, IDS, PROPENSITIES
+from ope_jax.logs.schema.names import ASKED, GROUPS, IDS, PROPENSITIES
 from ope_jax.logs.schema.profile import Profile
 from ope_jax.logs.schema.rows import Rows, parse, row_place, size
 from ope_jax.logs.schema.schema import Schema, make_schema
@@ -85,9 +85,10 @@ class Scanner:
         suspect = (
             [self.layout.suspect] * (self.layout.suspect in table.columns) if self.layout.suspect else []
         )
+        choices = [role for role in parts if role.startswith("choice:")]
         ids, labels = (
             [own[name] for role in roles if role in parts for name in parts[role].columns]
-            for roles in (IDS, (*GROUPS, "time"))
+            for roles in (IDS, (*GROUPS, *ASKED, "time", *choices))
         )
         request = Fetch([*own.values(), *suspect], ids, set(labels))
         for span in self._spans(table, request):

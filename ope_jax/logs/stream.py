@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
@@ -16,7 +16,7 @@ from ope_jax.logs.formats.files import blame
 from ope_jax.logs.formats.sources import Source, is_large, name_of
 from ope_jax.logs.log import Log
 from ope_jax.logs.options import ReadOptions, make_options
-from ope_jax.logs.read import read
+from ope_jax.logs.read import read_with_schema
 from ope_jax.logs.scan import PIECE_VALUES, Scanner
 from ope_jax.logs.schema.profile import Profile
 from ope_jax.logs.schema.rows import Rows, concatenate, size, take
@@ -45,12 +45,17 @@ def stream(source: Source, *, batch_rows: int = BATCH_ROWS, **options: Unpack[Re
             "A stream is read more than once, and an iterator can be read only once. "
             "Give a list, a path, or an object whose __iter__ starts again."
         )
-    return Stream(Scanner(source, make_options(options), batch_rows), batch_rows)
+    if (checked := make_options(options)).in_parts:
+        raise InputError("Several metrics, and segments, need the log in memory: use ope.read.")
+    return Stream(Scanner(source, checked, batch_rows), batch_rows)
 
 
-def read_or_stream(path: Path, **options: Any) -> "Log | Stream":
-    """Whichever suits the size of a file or folder."""
-    return (stream if is_large(path) else read)(path, **options)
+def read_or_stream(source: Source, **options: Any) -> "Log | Stream":
+    """Whichever suits the size of its files. Baselines that are asked for here stay beside other candidates."""
+    checked = replace(make_options(options), staying=bool(options.get("baselines")))
+    if is_large(source) and not checked.in_parts:
+        return Stream(Scanner(source, checked, BATCH_ROWS), BATCH_ROWS)
+    return read_with_schema(source, checked)[0]
 
 
 class Stream:
@@ -63,9 +68,8 @@ class Stream:
             del rows
         self._scanner, self.schema = scanner, scanner.schema(profile)
         self.rows, self.names, self.notes = profile.rows, self.schema.names, self.schema.notes
-        width = sum(map(math.prod, profile.shapes.values())) + sum(
-            map(len, self.schema.observations.categories)
-        )
+        width = sum(map(math.prod, profile.shapes.values()))
+        width += sum(len(each.categories) for each in self.schema.observations.columns)
         self._batch_rows = max(1, min(batch_rows, PIECE_VALUES // width))
         self._sorted = None
         if not arrival.in_order:

@@ -11,6 +11,7 @@ import numpy as np
 from ope_jax.core.steps import Steps
 from ope_jax.logs.formats.sources import is_large
 from ope_jax.logs.log import Log
+from ope_jax.logs.options import make_options
 from ope_jax.logs.read import read_with_schema
 from ope_jax.logs.schema.schema import Schema
 from ope_jax.logs.stream import stream
@@ -70,15 +71,15 @@ class Overview:
             yield "Every episode has the same return, so the log cannot tell candidates apart."
 
 
-def summarize(path: Path, **options: Any) -> dict[str, Any]:
+def summarize(path: Path | list[Path], **options: Any) -> dict[str, Any]:
     """Plain data, fit for JSON. Episodes that start late are counted in, unless `late` says otherwise."""
     options.setdefault("late", "keep")
     batches: Any
-    if is_large(path):
+    if is_large(path) and not make_options(options).in_parts:
         batches = stream(path, **options)
         schema = batches.schema
     else:
-        whole, schema = read_with_schema(path, options)
+        whole, schema = read_with_schema(path, make_options(options))
         batches = [whole]
     totals = Overview()
     for log in batches:
@@ -111,9 +112,8 @@ def _actions(log: Log, schema: Schema) -> dict[str, Any]:
 def _observations(log: Log, schema: Schema) -> dict[str, Any] | None:
     if log.steps.observations is None:
         return None
-    categories = zip(schema.layout.parts["observation"].columns, schema.observations.categories, strict=True)
     return {
         "states": schema.observations.states,
         "shape": list(log.steps.observations.shape[1:]),
-        "categories": {name: list(labels) for name, labels in categories if labels},
+        "categories": {x.name: list(x.categories) for x in schema.observations.columns if x.categories},
     }

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
@@ -19,9 +19,11 @@ from ope_jax.models.guesses import fit_with_guesses
 from ope_jax.models.interface import Annotator, CrossFitting, FirstOf, Fitted, Learner, Remarks, Task
 from ope_jax.models.networks.learners import NetworkBehaviorLearner, NetworkQLearner, NetworkRatioLearner
 from ope_jax.models.products import ProductLearner, weights_collapse
+from ope_jax.models.regression.ridge_q import RidgeQLearner
+from ope_jax.models.regression.scikit import ClassifierLearner, Predictor, RegressorLearner
 from ope_jax.models.training import Training
 
-ModelOption: TypeAlias = Literal["auto"] | Training | Learner | None
+ModelOption: TypeAlias = Literal["auto"] | Training | Learner | Predictor | None
 MAX_CHOICES = 100_000
 NO_Q = "Q was not fitted: there are too few independent episodes to cross-fit a network."
 
@@ -61,18 +63,19 @@ def choose_learners(
         if not (
             isinstance(option, Training | Learner | None) or (isinstance(option, str) and option == "auto")
         ):
-            more = " or a model from ope.fit_q" * (name == "q")
+            kind = "a regressor, a model from ope.fit_q" if name == "q" else "a classifier"
             raise InputError(
-                f"{name} is {option!r}: give 'auto', None, an ope.Training, an ope.Learner{more}."
+                f"{name} is {option!r}, which has no method fit: give 'auto', None, {kind}, an ope.Training or an "
+                "ope.Learner."
             )
     steps, given = batch.steps, batch.given
-    own = isinstance(q, Learner) and not isinstance(q, CrossFitting)
+    own = isinstance(q, Learner) and not isinstance(q, CrossFitting | Predictor)
     fits_q = q is not None and not given and (steps.observations is not None or own)
     if not fits_q and (isinstance(q, Training | Learner) or (task.continuing and "v_end" not in given)):
         what = "The continuing value needs a fitted Q, which" if task.continuing else "A fitted Q"
         raise InputError(
-            f"{what} needs the log's observations, q other than None, and candidates as ope.ActionProbs, "
-            "ope.Tabular or ope.Policies."
+            f"{what} needs the log's observations, q other than None, and candidates that tell of every action: "
+            "choice_ or probs_ columns, ope.ActionProbs, ope.Tabular or ope.Policies."
         )
     direct_only = "q" in given and steps.actions is None
     estimated = not (steps.has_propensities or direct_only)
@@ -100,14 +103,20 @@ def choose_learners(
 
 def q_learner(option: ModelOption, required: bool, start: Fitted | None = None) -> CrossFitting:
     """`start` is an earlier model; a network carries on from it."""
+    if isinstance(option, Predictor):
+        return CrossFitted(RegressorLearner(option), "Q", type(option).__name__)
     if isinstance(option, Learner):
         return option if isinstance(option, CrossFitting) else CrossFitted(option, "Q")
-    if isinstance(option, Training) or (start and not start.remarks.counted):
+    if isinstance(option, Training) or (start and "convergence" in start.remarks.details):
         return NetworkQLearner(option if isinstance(option, Training) else Training(), start)
-    return FirstOf((CountedQLearner(), NetworkQLearner(required=required)))
+    return FirstOf((CountedQLearner(), RidgeQLearner(), NetworkQLearner(required=required)))
 
 
 def _behavior_learner(option: ModelOption) -> CrossFitting:
+    if hasattr(option, "predict_proba"):
+        return ClassifierLearner(cast(Predictor, option))
+    if isinstance(option, Predictor):
+        raise InputError(f"behavior is {option!r}, which has no predict_proba: give a classifier that has.")
     if isinstance(option, Learner):
         return option if isinstance(option, CrossFitting) else CrossFitted(option, "the logging policy")
     if isinstance(option, Training):
@@ -129,14 +138,17 @@ class Models:
         return reduce(lambda so_far, model: model.annotate(so_far), (self.behavior, *self.values), batch)
 
 
-def fit_models(sample: Batch, learners: Learners, task: Task) -> Models:
-    """`sample` is the checked log, or a random part of it."""
-    sample = with_choices(sample, task.seed, estimating=learners.behavior is not None)
-    behavior = (
-        _fit_behavior(learners.behavior, sample, task)
-        if learners.behavior
-        else Annotator(lambda batch: batch)
-    )
+def fit_models(sample: Batch, learners: Learners, task: Task, earlier: Models | None = None) -> Models:
+    """`sample` is the checked log, or a random part of it. `earlier` are for another metric or segment."""
+    if earlier:
+        sample, behavior = replace(sample, scoring=earlier.scoring), earlier.behavior
+    else:
+        sample = with_choices(sample, task.seed, estimating=learners.behavior is not None)
+        behavior = (
+            _fit_behavior(learners.behavior, sample, task)
+            if learners.behavior
+            else Annotator(lambda batch: batch)
+        )
     if learners.q or learners.smoothing:
         sample = with_bandwidth(behavior.annotate(sample))
     guessing = learners.guessing and weights_collapse(sample, task.seed)

@@ -55,14 +55,12 @@ class CrossFitted(CrossFitting):
 
     learner: Learner
     role: str  # what it is a model of, for messages
+    name: str = ""  # if not that of the learner's class
 
     def fit(self, batch: Batch, task: Task) -> Fitted:
         require_folds(batch.steps, task.seed, self.role)
-        name, order = (
-            type(self.learner).__name__,
-            np.argsort(batch.steps.ids),
-        )  # the log's own order must not matter
-        batch = batch.take(order)
+        name = self.name or type(self.learner).__name__
+        batch = batch.take(np.argsort(batch.steps.ids))  # the log's own order must not matter
         models: list[Any] = [
             self.learner.fit(batch.take(rows), task) for rows in fold_episodes(batch.steps, task.seed)[::-1]
         ]

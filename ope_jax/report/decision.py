@@ -6,6 +6,7 @@ import numpy as np
 
 from ope_jax.core.findings import ASSUMPTIONS, MODEL, Verdict
 from ope_jax.inference.selection import Selection
+from ope_jax.report.wording import baseline
 
 LISTED = 5
 NO_CHOICE = "No candidate is recommended"
@@ -15,7 +16,7 @@ MODELS = {"rollouts": "rollouts in fitted dynamics", "dm": "fitted Q"}
 def selection_summary(selection: Selection) -> dict[str, Any]:
     names, best = selection.evidence.names, None
     if len(selection.usable):
-        k = selection.usable[selection.values[selection.usable].argmax()]
+        k = selection.usable[selection.merits[selection.usable].argmax()]
         lower, upper = selection.simultaneous[:, k]
         best = {"name": names[k], "value": selection.corrected_best, "lower": lower, "upper": upper}
     lists = {
@@ -32,6 +33,18 @@ def selection_summary(selection: Selection) -> dict[str, Any]:
         "decision": " ".join([*_shown(selection), *_withheld(selection)]),
         "guess": _guess(selection),
     }
+
+
+def decision_on(selection: Selection, k: int) -> str:
+    """In a word or two."""
+    words = {
+        "recommended": k == selection.recommended,
+        "better": k in selection.better_than_logged,
+        "worse": k in selection.worse_than_logged,
+        "baseline": k == selection.evidence.question.against,
+        "unjudged": not selection.judged[k],
+    }
+    return next((word for word, so in words.items() if so), "cannot tell")
 
 
 def heading(summary: dict[str, Any], name: str | None = None) -> str:
@@ -52,9 +65,10 @@ def heading(summary: dict[str, Any], name: str | None = None) -> str:
 def leads_with_guess(summary: dict[str, Any]) -> bool:
     """Where only the models can tell candidates apart."""
     selection = summary["selection"]
-    least = summary["logged"]["value"] if summary["logged"] else -np.inf
+    sign = -1 if summary["minimize"] else 1
+    least = sign * summary["logged"]["value"] if summary["logged"] else -np.inf
     listed = (c for c in summary["candidates"] if c["name"] in selection["shortlist"])
-    guessed = any(c["estimator"] == MODEL and c["value"] > least for c in listed)
+    guessed = any(c["estimator"] == MODEL and sign * c["value"] > least for c in listed)
     return guessed and selection["recommended"] is None and bool(selection["guess"])
 
 
@@ -88,21 +102,24 @@ def _shown(selection: Selection) -> list[str]:
             else f"it gives no usable estimate for {which} candidate"
         )
         return [f"The log cannot tell: {why}."]
-    if len(better):
-        said = [f"Shown better than the logging policy: {_named(selection, better)}."]
+    base, against = baseline(selection.evidence), selection.evidence.question.against
+    if against is not None and not selection.judged[against]:
+        said = [f"The log cannot judge {base}, so nothing can be shown better than it."]
+    elif len(better):
+        said = [f"Shown better than {base}: {_named(selection, better)}."]
         cautious = better[selection.verdicts[better] == Verdict.CAUTION]
         if len(cautious):
             some = f" for {_named(selection, cautious)}" * (len(cautious) < len(better))
             said.append(f"That holds only with caution{some}.")
-    elif selection.evidence.continuing:
+    elif selection.evidence.continuing and against is None:
         said = [
             "Continuing values have no baseline in the log. To compare them with the logging policy, "
-            "make it one of the candidates and use report.compare."
+            "make it one of the candidates and name it in against."
         ]
-    elif len(selection.worse_than_logged) == judged:
-        said = [f"Shown worse than the logging policy: {_named(selection, selection.usable)}."]
+    elif 0 < len(selection.worse_than_logged) == selection.compared.sum():
+        said = [f"Shown worse than {base}: {_named(selection, selection.worse_than_logged)}."]
     else:
-        said = [f"The log cannot tell that {which} candidate beats the logging policy."]
+        said = [f"The log cannot tell that {which} candidate beats {base}."]
     best = "The best" + " of those judged" * (judged < count)
     if judged > 1:
         said.append(

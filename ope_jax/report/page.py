@@ -16,8 +16,9 @@ from ope_jax.report import plots
 from ope_jax.report.decision import heading, paragraphs
 from ope_jax.report.labels import shortened
 from ope_jax.report.markup import badge, estimate, tag
-from ope_jax.report.tables import candidate_tables
-from ope_jax.report.text import provenance
+from ope_jax.report.tables import candidate_tables, parts_table
+from ope_jax.report.text import allowances, gain_title, provenance, size
+from ope_jax.report.wording import in_its_terms
 
 TITLE = "Off-policy evaluation"
 LONGEST_NAME = 100
@@ -57,6 +58,7 @@ def render(evidence: Evidence, summary: dict[str, Any]) -> str:
     main = tag(
         "main",
         _decision(summary),
+        tag("section", tag("h2", "Metrics and segments"), parts_table(summary)) if summary["parts"] else None,
         tag(
             "section",
             tag("h2", "Estimates"),
@@ -86,19 +88,23 @@ def _decision(summary: dict[str, Any]) -> Element:
     if chosen:
         tiles += [
             _tile(chosen, chosen, "Its value"),
-            _tile(chosen["gain"], chosen, "Its gain over the log", signed=True),
+            _tile(chosen["gain"], chosen, f"Its {gain_title(summary)}", signed=True),
         ]
     if logged:
         tiles.append(_tile(logged, logged, "The logging policy's value"))
     counts = Counter(c["verdict"] for c in candidates)
     tally = [tag("span", f"{counts[v]:,} ", badge(v)) for v in map(str, Verdict) if counts[v]]
-    size = [(len(candidates), "candidate"), (summary["episodes"], "episode"), (summary["steps"], "step")]
+    several = len({part["reward"] for part in summary["parts"]}) > 1
     return tag(
         "header" + (f".found-{chosen['verdict']}" if chosen else ""),
-        tag("p.hint", " · ".join([TITLE, *(f"{n:,} {noun}{'s' * (n != 1)}" for n, noun in size)])),
+        tag(
+            "p.hint",
+            " · ".join([TITLE, f"{len(candidates):,} candidate{'s' * (len(candidates) > 1)}", size(summary)]),
+        ),
+        tag("p.decision", tag("b", summary["gate"]["reason"])) if summary["gate"] else None,
         tag(
             "h1",
-            sentences[0],
+            f"On {summary['reward']}. " * several + sentences[0],
             tag("bdi", shortened(chosen["name"], LONGEST_NAME)) if chosen else None,
         ),
         *(tag("p.decision", each) for each in sentences[1:] if each),
@@ -108,7 +114,7 @@ def _decision(summary: dict[str, Any]) -> Element:
             "p.hint",
             f"A value is the {summary['quantity']}. Brackets hold {100 * summary['confidence']:g}% intervals.",
         ),
-        tag("p.hint", provenance(summary)),
+        tag("p.hint", f"{allowances(summary)} {provenance(summary)}".strip()),
     )
 
 
@@ -118,9 +124,8 @@ def _tile(entry: dict[str, Any], judged: dict[str, Any], label: str, signed: boo
 
 
 def _key(summary: dict[str, Any]) -> str:
-    paired = (
-        " A gain is paired, episode by episode; 'beats the log' also allows for the number of candidates."
-    )
+    unit = summary["unit"]
+    paired = f" A gain is paired, {unit} by {unit}; 'beats' also allows for the number of comparisons."
     return "Click a name for every estimator and the diagnostics." + paired * bool(summary["logged"])
 
 
@@ -129,6 +134,7 @@ def _plot(name: str, evidence: Evidence, summary: dict[str, Any]) -> Element:
     shown = plots.KINDS[name].usual
     if shown and len(evidence.names) > shown:
         hint += f" Shown for the table's first {shown}."
+    title, hint = in_its_terms(evidence, title), in_its_terms(evidence, hint)
     return tag("section", tag("h2", title), tag("p.hint", hint), _image(name, title, evidence, summary))
 
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from ope_jax.core.errors import InputError, optional, suggest
 from ope_jax.inference.evidence import Evidence
-from ope_jax.inference.intervals import normal_quantile
 from ope_jax.inference.planning import episodes_to_separate
 from ope_jax.inference.selection import Selection
 from ope_jax.report import returns, text
 from ope_jax.report.files import write_whole
+from ope_jax.report.gate import gate
 from ope_jax.report.summary import plain, summarise
 
 if TYPE_CHECKING:
@@ -28,19 +28,48 @@ class Report:
 
     Args:
         evidence: what `evaluate` learnt; only `evaluate` makes a report.
+        parts: the same for each metric and segment, if there are several; `evidence` is the first.
 
     >>> log = ope.read({"reward": [0, 1] * 50, "behavior_prob": [0.5] * 100}, baselines=["logging"])
     >>> round(ope.evaluate(log, gamma=1).to_dict()["candidates"][0]["value"], 3)
     0.5
     """
 
-    def __init__(self, evidence: Evidence) -> None:
+    def __init__(self, evidence: Evidence, parts: Sequence[Evidence] = ()) -> None:
         self.evidence = evidence
         self._selection = Selection(evidence)
+        self._parts = [self._selection if each is evidence else Selection(each) for each in parts]
+
+    def _summarise(self, brief: bool) -> dict[str, Any]:
+        parts = [summarise(each, brief) for each in self._parts]
+        first = parts[0] if parts else summarise(self._selection, brief)
+        return first | {"gate": self._gate, "parts": parts}
 
     @cached_property
     def _summary(self) -> dict[str, Any]:
-        return summarise(self._selection)
+        return self._summarise(brief=False)
+
+    @cached_property
+    def _gate(self) -> dict[str, Any] | None:
+        return gate(self._parts or [self._selection])
+
+    @property
+    def passed(self) -> bool:
+        """Whether the candidate in `require` is shown better, by more than the margin, on every metric."""
+        if self._gate is None:
+            raise InputError("There is no gate: name a candidate in evaluate's require.")
+        return self._gate["passed"]
+
+    def part(self, metric: str | None = None, segment: object = None) -> "Report":
+        """The report on one metric, by default the first, in one segment or the whole log."""
+        parts = [each.evidence for each in self._parts] or [self.evidence]
+        for what, field, wanted in ("metric", "reward", metric), ("segment", "segment", segment):
+            known = dict.fromkeys(filter(None, (getattr(each.origin, field) for each in parts)))
+            if wanted is not None and str(wanted) not in known:
+                others = suggest(str(wanted), known) if known else "there are none."
+                raise InputError(f"No rows are of the {what} {wanted!r}: {others}")
+            parts = [each for each in parts if wanted is None or getattr(each.origin, field) == str(wanted)]
+        return Report(parts[0])
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, with None where there is no number. docs/reports.md lists the keys."""
@@ -50,26 +79,35 @@ class Report:
         return json.dumps(self._summary, indent=indent, allow_nan=False)
 
     def to_frame(self, all_estimators: bool = False) -> "pandas.DataFrame":
-        """A row for each candidate's headline, or for each candidate and estimator. Needs pandas."""
-        keys = ("value", "stderr", "lower", "upper", "verdict")
+        """A row for each candidate, or each of its estimators, in each metric and segment. Needs pandas."""
+        keys, summary = (
+            ("value", "stderr", "lower", "upper"),
+            self._summary if all_estimators else self._summarise(True),
+        )
+        gains = {"gain": "value", "gain_lower": "lower", "gain_upper": "upper"}
         rows = [
             {
+                **({"metric": part["reward"], "segment": part["segment"]} if summary["parts"] else {}),
                 "name": c["name"],
                 "estimator": name,
-                **{key: e[key] for key in keys},
+                **{key: e[key] for key in (*keys, "verdict")},
                 "ess": c["ess"],
                 "rests_on": ", ".join(e["rests_on"]),
                 "reasons": " ".join(e["reasons"]),
+                **{title: c["gain"][key] if name == c["estimator"] else None for title, key in gains.items()},
+                "decision": c["decision"],
             }
-            for c in self._summary["candidates"]
+            for part in summary["parts"] or [summary]
+            for c in part["candidates"]
             for name, e in c["estimates"].items()
-            if all_estimators or name == c["estimator"]
         ]
-        return optional("pandas", "frames").DataFrame(rows).astype(dict.fromkeys([*keys[:4], "ess"], float))
+        return (
+            optional("pandas", "frames").DataFrame(rows).astype(dict.fromkeys([*keys, "ess", *gains], float))
+        )
 
     def table(self, truth: Sequence[float] | None = None) -> str:
         """The text of the report; `truth` adds a column of true values."""
-        return text.render(summarise(self._selection, brief=True), truth)
+        return text.render(self._summarise(brief=True), truth)
 
     def __repr__(self) -> str:
         return self.table()
@@ -119,14 +157,13 @@ class Report:
         evidence, rows = self.evidence, np.array([self._index(first), self._index(second)])
         if not np.isin(rows, self._selection.usable).all():
             return dict.fromkeys(("value", "stderr", "lower", "upper", "better", "more_episodes"))
-        z = normal_quantile(evidence.confidence)
-        found = {
-            key: x.item() for key, x in self._selection.differences(rows[:1], rows[1:], z)._asdict().items()
-        }
-        better = first if found["lower"] > 0 else second if found["upper"] < 0 else None
+        difference = self._selection.differences(rows[:1], rows[1:], evidence.z)
+        found = {key: x.item() for key, x in difference._asdict().items()}
+        higher, lower = (first, second)[:: evidence.question.sign]
+        better = higher if found["lower"] > 0 else lower if found["upper"] < 0 else None
         open_gap = not better and found["stderr"] > 0
         more = (
-            episodes_to_separate(evidence.episodes, found["value"], found["stderr"], evidence.confidence)
+            episodes_to_separate(evidence.episodes, found["value"], found["stderr"], evidence.level)
             if open_gap
             else None
         )

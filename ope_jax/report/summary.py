@@ -12,33 +12,39 @@ from ope_jax.estimators.importance import MEAN_WEIGHT
 from ope_jax.inference import rules
 from ope_jax.inference.diagnostics import QUANTILES
 from ope_jax.inference.evidence import Evidence
-from ope_jax.inference.intervals import interval, normal_quantile
+from ope_jax.inference.intervals import interval
 from ope_jax.inference.selection import Difference, Selection
-from ope_jax.report.decision import selection_summary
+from ope_jax.report.decision import decision_on, selection_summary
 from ope_jax.report.reasons import more_episodes, reasons
+from ope_jax.report.wording import in_its_terms, quantity
 
 
 @np.errstate(all="ignore")  # candidates with no number stay without one
 def summarise(selection: Selection, brief: bool = False) -> dict[str, Any]:
     """`brief` leaves out what the text does not show: diagnostics, and all estimators but the headline."""
     evidence = selection.evidence
-    horizon = "with no time limit" if evidence.continuing else "to its end or time limit"
-    gains = selection.gains(normal_quantile(evidence.confidence))
+    gains, question = selection.gains(evidence.z), evidence.question
     return {
-        "quantity": f"expected return of an episode, {horizon}, discounted by {evidence.gamma:g}",
+        "quantity": quantity(evidence),
+        "unit": "row" if evidence.one_step else "episode",
         "version": __version__,
         "log": evidence.origin.log,
         "reward": evidence.origin.reward,
+        "segment": evidence.origin.segment,
+        "by": evidence.origin.by,
         "features": list(evidence.origin.features),
         "assumed": list(evidence.assumed),
         "gamma": evidence.gamma,
         "confidence": evidence.confidence,
+        "minimize": question.minimize,
+        "against": None if question.against is None else evidence.names[question.against],
+        "anytime": question.anytime,
         "episodes": evidence.episodes,
         "steps": evidence.steps,
         "logged": None if evidence.continuing else plain(_logged(evidence)),
         "candidates": [plain(_candidate(selection, k, gains, brief)) for k in range(len(evidence.names))],
         "selection": plain(selection_summary(selection)),
-        "notes": evidence.notes,
+        "notes": [*evidence.read_notes, *(in_its_terms(evidence, note) for note in evidence.notes)],
         "models": plain(evidence.models),
     }
 
@@ -58,7 +64,7 @@ def plain(data: Any) -> Any:
 
 def _logged(evidence: Evidence) -> dict[str, Any]:
     found, bounded = evidence.measured[LOGGED.name].take(0), evidence.units > 1
-    lower, upper = interval(found, normal_quantile(evidence.confidence)) if bounded else (None, None)
+    lower, upper = interval(found, evidence.z) if bounded else (None, None)
     facts = rules.Facts(*(x[0] for x in evidence.facts[LOGGED.name]))
     limits = [f.verdict for f in evidence.findings if f.about == "returns"]
     return {
@@ -76,7 +82,6 @@ def _candidate(selection: Selection, k: int, gains: Difference, brief: bool) -> 
     estimates = {
         name: _estimate(evidence, k, name) for name in ([headline] if brief else evidence.estimates.value)
     }
-    compared = selection.judged[k] and not evidence.continuing
     entry = {
         "name": evidence.names[k],
         "estimator": headline,
@@ -87,7 +92,8 @@ def _candidate(selection: Selection, k: int, gains: Difference, brief: bool) -> 
         "ess": evidence.estimates.ess[k],
         "more_episodes": more_episodes(evidence, k),
         "simultaneous": _ends(selection.simultaneous[:, k]),
-        "gain": {key: x[k] if compared else None for key, x in gains._asdict().items()},
+        "gain": {key: x[k] if selection.compared[k] else None for key, x in gains._asdict().items()},
+        "decision": decision_on(selection, k),
         "estimates": estimates,
         "diagnostics": {} if brief else _diagnostics(evidence, k),
     }
@@ -113,7 +119,9 @@ def _estimate(evidence: Evidence, k: int, name: str) -> dict[str, Any]:
         for key in ("value", "stderr", "lower", "upper", "df")
     }
     entry.update(
-        verdict=str(verdict), reasons=reasons(evidence, k, name), rests_on=evidence.rests_on(k, name)
+        verdict=str(verdict),
+        reasons=[in_its_terms(evidence, each) for each in reasons(evidence, k, name)],
+        rests_on=evidence.rests_on(k, name),
     )
     if name in evidence.shares:
         entry["used"] = {

@@ -5,8 +5,8 @@ from typing import Any
 from xml.etree.ElementTree import Element
 
 from ope_jax.report.markup import Child, badge, estimate, tag
-from ope_jax.report.ranking import ranked
-from ope_jax.report.text import ends, estimator_label, outward
+from ope_jax.report.ranking import leading, ranked
+from ope_jax.report.text import ends, estimator_label, gain_title, outward
 
 VISIBLE = 30  # rows before the fold
 DETAILED = 50  # rows that open; the rest have their headline and reasons
@@ -19,20 +19,25 @@ def candidate_tables(summary: dict[str, Any]) -> list[Element]:
     selection, logged = summary["selection"], summary["logged"]
     marks = {
         "recommended": {selection["recommended"]},
-        "beats the log": set(selection["better_than_logged"]),
+        f"beats {summary['against'] or 'the log'}": set(selection["better_than_logged"]),
         "shortlist": set(selection["shortlist"] if len(candidates) > 1 else ())
         - set(selection["contenders"]),
         "could be best": set(selection["contenders"] if len(candidates) > 1 else ()),
     }
+    title, compared = gain_title(summary), bool(logged or summary["against"])
     titles = [
         "Value",
-        *["Gain over the log"] * bool(logged),
+        *[title[0].upper() + title[1:]] * compared,
         *["Guaranteed"] * ("guaranteed" in candidates[0]),
         "ESS",
     ]
     rows = [
         _candidate(
-            c, [mark for mark, names in marks.items() if c["name"] in names], bool(logged), place < DETAILED
+            c,
+            [mark for mark, names in marks.items() if c["name"] in names],
+            compared,
+            place < DETAILED,
+            summary["unit"],
         )
         for place, c in enumerate(candidates)
     ]
@@ -65,6 +70,31 @@ def candidate_tables(summary: dict[str, Any]) -> list[Element]:
     return tables
 
 
+def parts_table(summary: dict[str, Any]) -> Element:
+    """The leading candidates, in each metric and segment."""
+    titles = (tag("th.n", title) for title in (f"{summary['unit'].title()}s", "Value", "Gain"))
+    head = tag(
+        "tr",
+        *(tag("th", t) for t in ("Candidate", "Metric", summary["by"] or "Segment", "Decision")),
+        *titles,
+    )
+    rows = [
+        tag(
+            "tr",
+            tag("td", tag("bdi", (c := part["candidates"][k])["name"])),
+            tag("td", part["reward"], " (lower is better)" * part["minimize"]),
+            tag("td", part["segment"] or "(all)"),
+            tag("td", c["decision"], " ", badge(c["verdict"])),
+            tag("td.n", f"{part['episodes']:,}"),
+            tag("td.n", *estimate(c)),
+            tag("td.n", *estimate(c["gain"], signed=True)),
+        )
+        for k in leading(summary, summary["gate"])
+        for part in summary["parts"]
+    ]
+    return tag("div.scroll", tag("table.candidates", tag("thead", head), tag("tbody", *rows)))
+
+
 def _baseline(logged: Entry, span: int) -> Element:
     cells = (
         tag("td", "The logging policy"),
@@ -74,7 +104,7 @@ def _baseline(logged: Entry, span: int) -> Element:
     return tag("tbody.baseline", tag("tr", *cells, tag("td", colspan=str(span))))
 
 
-def _candidate(c: Entry, marks: list[str], compared: bool, detailed: bool) -> Element:
+def _candidate(c: Entry, marks: list[str], compared: bool, detailed: bool, unit: str) -> Element:
     name = [
         tag("bdi", c["name"]),
         *(tag("span.mark", mark) for mark in marks[: 1 if "recommended" in marks else None]),
@@ -88,7 +118,7 @@ def _candidate(c: Entry, marks: list[str], compared: bool, detailed: bool) -> El
         tag("td.n", "-" if c["ess"] is None else f"{c['ess']:,.{int(c['ess'] < 10)}f}"),
         tag("td", estimator_label(c), *(tag("span.mark", each) for each in c["rests_on"])),
     ]
-    more = [f"It would take at least {c['more_episodes']:,} more episodes."] if c["more_episodes"] else []
+    more = [f"It would take at least {c['more_episodes']:,} more {unit}s."] if c["more_episodes"] else []
     why, across = " ".join([*c["reasons"], *more]), str(len(cells))
     return tag(
         "tbody",
@@ -138,7 +168,7 @@ def _diagnostics(c: Entry) -> Element:
         "Mean weight": figure("mean_weight", ".3g"),
         "Largest weight": figure("max_weight", ".3g"),
         "Its share of all weight": figure("max_weight_share", ".2%"),
-        "Episodes that leave the log's actions": figure("uncovered", ".2%"),
+        "Share that leaves the log's actions": figure("uncovered", ".2%"),
         "Step ratios' excess over 1": probe("excess_ratio"),
         "wdr less dm": probe("model_gap"),
     }

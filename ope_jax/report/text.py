@@ -3,12 +3,13 @@
 import math
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from typing import Any
 
 from ope_jax.core.errors import printable
 from ope_jax.report.decision import heading, listing, paragraphs
+from ope_jax.report.ranking import leading
 
 WIDTH = 110
 HELD_OUT = "Candidates must not have been trained or tuned on this log, or they look better than they are."
@@ -46,7 +47,7 @@ def provenance(summary: dict[str, Any]) -> str:
     """What the report was made from, and by."""
     named = {
         "Log": summary["log"],
-        "Reward": summary["reward"],
+        "Reward": ", ".join(dict.fromkeys(part["reward"] for part in summary["parts"])) or summary["reward"],
         "Features": ", ".join(summary["features"][:FEATURES]),
     }
     if (more := len(summary["features"]) - FEATURES) > 0:
@@ -64,19 +65,76 @@ def _number(x: float, entry: dict[str, Any]) -> str:
     return f"{x:z.{max(0, 1 - math.floor(math.log10((upper - lower) / 4)))}f}"
 
 
+def size(summary: dict[str, Any]) -> str:
+    rows = summary["unit"] == "row"
+    return (
+        f"{summary['steps']:,} rows"
+        if rows
+        else f"{summary['episodes']:,} episodes, {summary['steps']:,} steps"
+    )
+
+
+def gain_title(summary: dict[str, Any]) -> str:
+    return (
+        f"{'fall from' if summary['minimize'] else 'gain over'} {printable(summary['against'] or 'the log')}"
+    )
+
+
+def allowances(summary: dict[str, Any]) -> str:
+    """What the decisions allow for, beyond the number of candidates."""
+    looks = (
+        "The intervals hold at every look, as long as rows are only added to the log. " * summary["anytime"]
+    )
+    many = (
+        f"Decisions allow for all {len(summary['parts']):,} pairs of a metric and a segment or the whole log."
+    )
+    return (looks + many * bool(summary["parts"])).strip()
+
+
 def render(summary: dict[str, Any], truth: Sequence[float] | None = None) -> str:
-    first, second = paragraphs(summary)
-    size = f"{summary['episodes']:,} episodes, {summary['steps']:,} steps. Value: {summary['quantity']}."
+    parts = summary["parts"] or [summary]
+    wholes, sections = [each for each in parts if each["segment"] is None], []
+    for whole in wholes:
+        first, second = paragraphs(whole)
+        segments = [each for each in parts if each["reward"] == whole["reward"] and each is not whole]
+        sections += [
+            [*_wrapped(f"On {whole['reward']}. " * (len(wholes) > 1) + heading(whole)), *_wrapped(first)],
+            _wrapped(second),
+            [
+                *_wrapped(f"{size(whole)}. Value: {whole['quantity']}."),
+                *_table(whole, truth if whole is wholes[0] else None),
+            ],
+            _explanations(whole),
+            _segments(whole, segments, summary["gate"]),
+        ]
+    notes = dict.fromkeys(note for whole in wholes for note in whole["notes"])
     sections = [
-        [*_wrapped(heading(summary)), *_wrapped(first)],
-        _wrapped(second),
-        [*_wrapped(size), *_table(summary, truth)],
-        _wrapped(_alone(summary)),
-        _explanations(summary["candidates"]),
-        [line for note in summary["notes"] for line in _wrapped(f"Note: {note}", "  ")],
+        _wrapped(summary["gate"]["reason"]) if summary["gate"] else [],
+        *sections,
+        _wrapped(" ".join(filter(None, [next(filter(None, map(_alone, parts)), ""), allowances(summary)]))),
+        [line for note in notes for line in _wrapped(f"Note: {note}", "  ")],
         _wrapped(provenance(summary)),
     ]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+
+
+def _segments(whole: dict[str, Any], parts: list[dict[str, Any]], gate: dict[str, Any] | None) -> list[str]:
+    if not parts:
+        return []
+    rows = [(part, part["candidates"][k]) for k in leading(whole, gate) for part in parts]
+    columns = {
+        "candidate": [printable(c["name"]) for _, c in rows],
+        printable(whole["by"]) + " ": [printable(part["segment"]) for part, _ in rows],
+        f"{whole['unit']}s": [f"{part['episodes']:,}" for part, _ in rows],
+        "value": [" ".join(dict.fromkeys(numbers(c))) for _, c in rows],
+        gain_title(whole): [_gain(c["gain"]) for _, c in rows],
+        "verdict": [c["verdict"] for _, c in rows],
+        "decision": [c["decision"] for _, c in rows],
+    }
+    more = ["The frame and the JSON have every candidate."] * (
+        len(rows) < len(parts) * len(whole["candidates"])
+    )
+    return [*_aligned(columns, list(columns)[:2]), *more]
 
 
 def _wrapped(text: str, indent: str = "") -> list[str]:
@@ -90,7 +148,7 @@ def _alone(summary: dict[str, Any]) -> str:
         return ""
     return (
         "A gain's interval is for that candidate alone. To be shown better, it must also allow for the number of "
-        "candidates, and rest on at least 4 episodes."
+        f"comparisons, and rest on at least 4 {summary['unit']}s."
     )
 
 
@@ -108,7 +166,7 @@ def _table(summary: dict[str, Any], truth: Sequence[float] | None) -> list[str]:
         "true value": []
         if truth is None
         else [_number(float(x), c) for x, c in zip(truth, candidates, strict=True)],
-        "gain over the log": [_gain(c["gain"]) for c in candidates]
+        gain_title(summary): [_gain(c["gain"]) for c in candidates]
         * any(c["gain"]["value"] is not None for c in candidates),
         "guaranteed": [outward(c["guaranteed"]) for c in candidates if "guaranteed" in c],
         "verdict": [entry["verdict"] for entry in entries],
@@ -116,14 +174,18 @@ def _table(summary: dict[str, Any], truth: Sequence[float] | None) -> list[str]:
         "by": [estimator_label(c) for c in candidates],
         "rests on": [", ".join(c["rests_on"]) for c in candidates] * any(c["rests_on"] for c in candidates),
     }
-    aligned = []
+    return ["", *_aligned(columns, ["candidate", "by", "rests on"])]
+
+
+def _aligned(columns: Mapping[str, Sequence[str]], left: list[str]) -> list[str]:
+    """Columns with no cells are left out."""
+    aligned, rows = [], max(map(len, columns.values()))
     for title, cells in columns.items():
         if cells:
-            cells = [title, *cells, *[""] * (len(entries) - len(cells))]
-            pad = str.ljust if title in ("candidate", "verdict", "by", "rests on") else str.rjust
-            width = max(map(len, cells))
-            aligned.append([pad(cell, width) for cell in cells])
-    return ["", *("  ".join(row).rstrip() for row in zip(*aligned, strict=True))]
+            cells = [title, *cells, *[""] * (rows - len(cells))]
+            pad = str.ljust if title in (*left, "verdict", "decision") else str.rjust
+            aligned.append(list(map(pad, cells, [max(map(len, cells))] * len(cells))))
+    return ["  ".join(row).rstrip() for row in zip(*aligned, strict=True)]
 
 
 def _gain(entry: dict[str, Any]) -> str:
@@ -136,10 +198,10 @@ def estimator_label(candidate: dict[str, Any]) -> str:
     return f"{candidate['estimator']} ({'+'.join(used)})" if used else candidate["estimator"]
 
 
-def _explanations(candidates: list[dict[str, Any]]) -> list[str]:
+def _explanations(summary: dict[str, Any]) -> list[str]:
     """Candidates whose reasons differ only in their figures share one paragraph, with the first one's."""
     groups: dict[str, list[dict[str, Any]]] = {}
-    for candidate in candidates:
+    for candidate in summary["candidates"]:
         if candidate["reasons"]:
             kind = re.sub(
                 r"[-+]?\d[\d.,]*(e[-+]?\d+)?", "", " ".join([candidate["verdict"], *candidate["reasons"][:2]])
@@ -148,7 +210,7 @@ def _explanations(candidates: list[dict[str, Any]]) -> list[str]:
     lines = []
     for first, *others in list(groups.values())[:EXPLAINED]:
         more = (
-            f" It would take at least {first['more_episodes']:,} more episodes."
+            f" It would take at least {first['more_episodes']:,} more {summary['unit']}s."
             if first["more_episodes"]
             else ""
         )

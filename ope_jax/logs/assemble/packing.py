@@ -1,6 +1,5 @@
 """The one packer: checked rows in, a `Log` out."""
 
-import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,15 +10,27 @@ from ope_jax.core.episode_keys import cluster_ids
 from ope_jax.core.errors import InputError
 from ope_jax.core.origin import Origin
 from ope_jax.core.steps import Steps
+from ope_jax.logs.assemble.drift import Drift
 from ope_jax.logs.assemble.ordering import Count, Grouped, group
-from ope_jax.logs.assemble.policy_columns import PolicyColumns, combine, logging_policy, uniform_policy
+from ope_jax.logs.assemble.policy_columns import (
+    PolicyColumns,
+    combine,
+    lists_choices,
+    logging_policy,
+    uniform_policy,
+)
+from ope_jax.logs.assemble.pooling import pooled, require_even
+from ope_jax.logs.formats.sources import path_of
 from ope_jax.logs.formats.values import Text, Values, comparable, spelt_out
 from ope_jax.logs.log import Log
-from ope_jax.logs.schema.actions import by_action, encode_actions
-from ope_jax.logs.schema.observations import encode_observations, feature_names
+from ope_jax.logs.schema.actions import by_action, encode_actions, encode_choices, in_order
+from ope_jax.logs.schema.observations import encode_observations
 from ope_jax.logs.schema.profile import logits_to_logp
 from ope_jax.logs.schema.rows import Rows, size, take
 from ope_jax.logs.schema.schema import Schema
+
+MAX_SEGMENTS = 1000
+WATCHED_ROWS = 2**20  # a longer log is thinned to look for a drift
 
 
 @dataclass
@@ -34,6 +45,9 @@ class Packer:
     closing: int = 0
     late: Count = field(default_factory=Count)
     unfinished: Count = field(default_factory=Count)
+    drift: Drift = field(default_factory=Drift)
+    times: tuple[float, float] = np.inf, -np.inf  # of the first and the last episode that were kept
+    outside: int = 0  # episodes that the window on time leaves out
 
     def pack(self, rows: Rows) -> Log | None:
         """`rows` hold whole episodes. None if all of them are left out."""
@@ -41,6 +55,8 @@ class Packer:
         self.episodes += len(grouped.starts)
         self.steps += size(grouped.rows)
         self.closing += size(rows) - size(grouped.rows)
+        if np.isfinite(self.schema.period[:2]).any():
+            grouped = self._within_period(grouped)
         late = np.zeros(len(grouped.starts), bool)
         if "step" in rows:
             late = grouped.rows["step"][grouped.starts] != self.schema.first_step
@@ -53,21 +69,60 @@ class Packer:
             return None
         steps, candidates = _with_candidates(self._steps(grouped), grouped, self.schema)
         self.packed += len(grouped.starts)
-        return Log(steps, candidates, self.schema.names, self.schema.notes, grouped.ids, self._origin(steps))
+        self._watch(steps, grouped)
+        metrics = self.schema.layout.parts["reward"].columns
+        return Log(
+            steps,
+            candidates,
+            self.schema.names,
+            self.schema.notes,
+            grouped.ids,
+            self._origin(),
+            dict(zip(metrics, grouped.rows["reward"].T.copy(), strict=True)) if len(metrics) > 1 else {},
+            _segments(grouped, self.schema) if "segment" in rows else {},
+            self.schema.options.staying or any(role.startswith("choice:") for role in rows),
+        )
 
-    def _origin(self, steps: Steps) -> Origin:
+    def _within_period(self, grouped: Grouped) -> Grouped:
+        time = grouped.rows["time"][grouped.starts]
+        kept = self.schema.period.holds(time)
+        self.outside += int(np.count_nonzero(~kept))
+        self.times = (
+            time[kept].astype(float).min(initial=self.times[0]),
+            time[kept].astype(float).max(initial=self.times[1]),
+        )
+        return grouped.keep(kept)
+
+    @property
+    def _span(self) -> tuple[float, float] | None:
+        """The times that the kept episodes may have, if the log has any."""
+        (first, last), period = self.schema.times, self.schema.period
+        first, last = max(float(first), period.since), min(float(last), period.until)
+        return (first, last) if first < last else None
+
+    def _watch(self, steps: Steps, grouped: Grouped) -> None:
+        every = slice(None, None, self.schema.rows // WATCHED_ROWS + 1)
+        if span := self._span:
+            position = (grouped.rows["time"][grouped.starts[every]] - span[0]) / (span[1] - span[0])
+        else:
+            position = (self.steps - len(steps.rewards) + grouped.starts[every]) / self.schema.rows
+        self.drift.add(position, np.add.reduceat(steps.rewards, grouped.starts, dtype=float)[every])
+
+    def _spell(self, position: float) -> str:
+        if span := self._span:
+            return "about " + self.schema.period.spell(span[0] + position * (span[1] - span[0]))
+        return f"about step {int(position * self.schema.rows):,} of the log"
+
+    def _origin(self) -> Origin:
         layout, space = self.schema.layout, self.schema.observations
-        features = tuple(layout.parts["observation"].columns) if "observation" in layout.parts else ()
-        encoded = features if space.states else feature_names(features, space)
-        # A column that holds lists gives several numbers, which have no names.
-        named = steps.observations is not None and len(encoded) == steps.observations[0].size
         return Origin(
-            os.path.normpath(self.source) if isinstance(self.source, (str, os.PathLike)) else None,
-            layout.title("reward"),
-            features,
-            encoded if named else (),
-            space.categories[0] if space.states else (),
+            path_of(self.source),
+            layout.parts["reward"].columns[0],
+            tuple(each.name for each in space.columns),
+            space.feature_names,
+            space.columns[0].categories if space.states else (),
             self.schema.actions.labels,
+            "/".join(layout.parts["segment"].columns) if "segment" in layout.parts else None,
         )
 
     def close(self, last: Log | None) -> Log:
@@ -75,6 +130,15 @@ class Packer:
         notes = [
             f"{self.closing:,} rows have no action and close their episode: their reward counts for its last step."
         ] * bool(self.closing)
+        if np.isfinite((period := self.schema.period)[:2]).any():
+            if self.outside == self.episodes:
+                logged = " to ".join(map(period.spell, self.schema.times))
+                raise InputError(f"Nothing lies in the window of time: the log runs from {logged}.")
+            kept = " to ".join(map(period.spell, self.times))
+            notes.append(
+                f"The window keeps {self.episodes - self.outside:,} of {self.episodes:,}, from {kept}."
+            )
+        notes += self.drift.notes(self.schema.layout.parts["reward"].columns[0], self._spell)
         if self.late.episodes:
             how = (
                 "may start late, as they open a file and RLlib lost rows between files"
@@ -127,7 +191,8 @@ class Packer:
         if "cluster" in rows:
             fields["clusters"] = _cluster_ids(_per_episode(grouped, "cluster", schema))
         numbers = self.packed + np.arange(len(grouped.starts))
-        return Steps(rewards=rows["reward"], lengths=grouped.lengths, numbers=numbers, **fields)
+        rewards = rows["reward"] if rows["reward"].ndim == 1 else rows["reward"][:, 0].copy()
+        return Steps(rewards=rewards, lengths=grouped.lengths, numbers=numbers, **fields)
 
 
 def _checked_final(
@@ -193,13 +258,18 @@ def _behavior(grouped: Grouped, actions: Any, schema: Schema) -> dict[str, np.nd
 
 
 def _with_candidates(steps: Steps, grouped: Grouped, schema: Schema) -> tuple[Steps, Any]:
-    policies = [
-        _policy_columns(
-            grouped, [f"{form}:{name}" for form in ("prob", "logp", "probs")], steps.actions, schema
-        )
-        for name in schema.layout.candidates
-    ]
-    listed = any(policy.probs is not None for policy in policies)
+    policies = [_candidate(name, steps, grouped, schema) for name in schema.layout.candidates]
+    if "logger" in grouped.rows:
+        title, loggers = schema.layout.title("logger"), _per_episode(grouped, "logger", schema).compact()
+        if "segment" in grouped.rows:
+            segments = grouped.rows["segment"][grouped.starts].compact()
+            require_even(
+                loggers, segments.codes[:, None] == np.arange(len(segments.labels[:MAX_SEGMENTS])), title
+            )
+        by_name = dict(zip(schema.layout.candidates, policies, strict=True))
+        steps = pooled(steps, loggers, by_name, title, grouped.place)
+    choosing = lists_choices(schema.actions, steps.actions)
+    listed = any(policy.probs is not None or (choosing and policy.choice is not None) for policy in policies)
     for baseline in schema.options.baselines:
         if baseline == "uniform":
             policies.append(uniform_policy(steps, schema.actions, schema.options.action_range, listed))
@@ -213,7 +283,35 @@ def _with_candidates(steps: Steps, grouped: Grouped, schema: Schema) -> tuple[St
             # Its ratio to itself is 1, whatever the probabilities were.
             steps = replace(steps, behavior_logp=np.zeros(len(steps.rewards)))
         policies.append(logging_policy(steps))
-    return steps, combine(policies, steps.actions, len(steps.rewards))
+    return steps, combine(policies, steps, schema.actions)
+
+
+def _candidate(name: str, steps: Steps, grouped: Grouped, schema: Schema) -> PolicyColumns:
+    if (role := f"choice:{name}") not in grouped.rows:
+        return _policy_columns(
+            grouped, [f"{form}:{name}" for form in ("prob", "logp", "probs")], steps.actions, schema
+        )
+    title = schema.layout.title(role)
+    choice = encode_choices(
+        grouped.rows[role], np.asarray(steps.actions), schema.actions, title, grouped.place
+    )
+    if steps.action_mask is not None:
+        rule = f"{schema.layout.title('action_mask')} says that this action was not available"
+        require(PolicyColumns(probs=steps.action_mask).chosen(choice), choice, title, grouped.place, rule)
+    return PolicyColumns(choice=choice)
+
+
+def _segments(grouped: Grouped, schema: Schema) -> dict[str, np.ndarray]:
+    """An episode belongs where its first step does: what comes later may follow from its actions."""
+    text = grouped.rows["segment"][grouped.starts].compact()
+    if len(text.labels) > MAX_SEGMENTS:
+        raise InputError(
+            f"{schema.layout.title('segment')} has {len(text.labels):,} different values; the limit is "
+            f"{MAX_SEGMENTS:,} segments. Group them into fewer."
+        )
+    rows = np.split(np.argsort(text.codes, kind="stable"), np.cumsum(np.bincount(text.codes))[:-1])
+    found = dict(zip(text.labels, rows, strict=True))
+    return {label: found[label] for label in in_order(found)}
 
 
 def _per_episode(grouped: Grouped, role: str, schema: Schema) -> Values:

@@ -3,12 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
+from ope_jax.candidates.chosen_actions import ChosenActions
+from ope_jax.candidates.distributions import Deterministic
 from ope_jax.candidates.interface import Candidates
+from ope_jax.candidates.mixed import Mixed
 from ope_jax.candidates.probabilities import StepProbs
 from ope_jax.candidates.scores import StepScores
+from ope_jax.candidates.step_distributions import StepDistributions
 from ope_jax.core.errors import InputError
 from ope_jax.core.steps import Steps, take_actions
 from ope_jax.logs.schema.actions import ActionSpace
@@ -23,11 +28,15 @@ class PolicyColumns:
     prob: np.ndarray | None = None  # [T]
     logp: np.ndarray | None = None  # [T]
     probs: np.ndarray | None = None  # [T, A]
+    choice: np.ndarray | None = None  # [T, ...] the action that it takes
 
     def write_logp(self, actions: np.ndarray | None, out: np.ndarray) -> np.ndarray:
         """The logged action's log-probability, in float64."""
         if self.logp is not None:
             out[:] = self.logp
+            return out
+        if self.choice is not None:
+            out[:] = np.where((self.choice == actions).reshape(len(out), -1).all(1), 0, -np.inf)
             return out
         with np.errstate(divide="ignore"):
             return np.log(self.chosen(actions) if self.prob is None else self.prob, out=out, dtype=np.float64)
@@ -37,17 +46,37 @@ class PolicyColumns:
         return take_actions(self.probs, actions)[:, 0]
 
 
-def combine(policies: Sequence[PolicyColumns], actions: np.ndarray | None, count: int) -> Candidates | None:
-    """Whole distributions if every candidate has them, else the logged action's log-probabilities."""
-    if not policies:
-        return None
-    whole = [policy.probs for policy in policies if policy.probs is not None]
-    if len(whole) == len(policies):
-        return StepProbs(np.stack(whole))
-    logp = np.empty((len(policies), count))
-    for policy, row in zip(policies, logp, strict=True):
-        policy.write_logp(actions, row)
-    return StepScores(logp)
+def lists_choices(space: ActionSpace, actions: np.ndarray | None) -> bool:
+    """Whether there are few enough discrete actions for a model to value each."""
+    single = space.discrete and actions is not None and actions.ndim == 1
+    return single and (space.count or max(space.logged, default=0) + 1) <= MAX_LISTED_ACTIONS
+
+
+def combine(policies: Sequence[PolicyColumns], steps: Steps, space: ActionSpace) -> Candidates | None:
+    """All that they do, if every candidate tells it; else the logged action's log-probabilities."""
+    listed = lists_choices(space, steps.actions)
+    whole = all(each.probs is not None or (listed and each.choice is not None) for each in policies)
+
+    def form(policy: PolicyColumns) -> str:
+        if policy.choice is not None and (whole or not space.discrete):  # a continuous one has no density
+            return "choice"
+        return "probs" if whole else "logp"
+
+    def stacked(name: str, run: list[PolicyColumns]) -> Candidates:
+        if name == "logp":
+            logp = np.empty((len(run), len(steps.rewards)))
+            for policy, row in zip(run, logp, strict=True):
+                policy.write_logp(steps.actions, row)
+            return StepScores(logp)
+        given = np.stack([getattr(policy, name) for policy in run])
+        if name == "probs":
+            return StepProbs(given)
+        return (
+            ChosenActions(given, space.count) if space.discrete else StepDistributions(Deterministic(given))
+        )
+
+    parts = tuple(stacked(name, list(run)) for name, run in groupby(policies, form))
+    return Mixed(parts) if len(parts) > 1 else next(iter(parts), None)
 
 
 def logging_policy(steps: Steps) -> PolicyColumns:

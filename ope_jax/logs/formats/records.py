@@ -18,7 +18,9 @@ Structure: TypeAlias = (
 def records_table(connection: Connection, path: Path, name: str) -> Table:
     longest = min(MAX_LINE_BYTES, max(2**20, 2 * path.stat().st_size))
     file = f"{location(path)}, format = 'auto', maximum_object_size = {longest}"
-    one_of_each = f"SELECT any_value(json) AS json FROM read_json_objects({file}) GROUP BY json_structure(json)"
+    one_of_each = (
+        f"SELECT any_value(json) AS json FROM read_json_objects({file}) GROUP BY json_structure(json)"
+    )
     described = connection.execute(f"SELECT json_group_structure(json) FROM ({one_of_each})").fetchall()[0][0]
     structure = json.loads(described or "null")
     if not isinstance(structure, dict):

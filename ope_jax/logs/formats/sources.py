@@ -1,5 +1,6 @@
 """From whatever the user gives to its tables, one at a time."""
 
+import glob
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -16,7 +17,8 @@ from ope_jax.logs.formats.delimited import csv_table
 from ope_jax.logs.formats.files import KINDS, blame, files_in, kind_of, members_of, tidied, unpacked
 from ope_jax.logs.formats.frames import frame_table
 from ope_jax.logs.formats.records import records_table
-from ope_jax.logs.formats.table import Table, array_table, flatten
+from ope_jax.logs.formats.table import Table, array_table, flatten, listing, natural
+from ope_jax.logs.log import TABLE_MARKS
 
 # Above these, reading a log whole takes more memory than streaming it.
 LARGE_VALUES = 2**26
@@ -45,18 +47,32 @@ class SourcePart:
 
 
 def name_of(source: Any) -> str:
-    return os.fspath(source) if isinstance(source, (str, os.PathLike)) else "The table"
+    return path_of(source) or "The table"
+
+
+def path_of(source: Any) -> str | None:
+    """The file, folder or pattern; or the first few of a list of them."""
+    paths = source if isinstance(source, list | tuple) else [source]
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        return None
+    return listing(map(os.path.normpath, paths), 3)
 
 
 def parts_of(source: Any) -> Iterator[SourcePart]:
     if isinstance(source, (str, os.PathLike)):
-        yield from _files(Path(os.path.expanduser(source)))  # unlike Path's, this leaves ~a.csv alone
+        path = os.path.expanduser(source)  # unlike Path's, this leaves ~a.csv alone
+        matches = [] if os.path.exists(path) else sorted(glob.glob(path, recursive=True), key=natural)
+        yield from parts_of(matches) if matches else _files(Path(path))
     elif _is_table(source):
         yield SourcePart(name_of(source), source)
     elif isinstance(source, Iterable) and not isinstance(source, bytes):
+        seen = set()
         for number, batch in enumerate(source, 1):
             if isinstance(batch, (str, os.PathLike)):
-                yield from (replace(part, among_files=True) for part in parts_of(batch))
+                for part in parts_of(batch):
+                    if (file := (part.content.resolve(), part.member)) not in seen:  # patterns may overlap
+                        seen.add(file)
+                        yield replace(part, among_files=True)
             elif _is_table(batch):
                 yield SourcePart(f"Batch {number}", batch)
             else:
@@ -68,12 +84,11 @@ def parts_of(source: Any) -> Iterator[SourcePart]:
 
 
 def _is_table(source: Any) -> bool:
-    marks = ("collect_schema", "columns", "__arrow_c_stream__")
     if (
         isinstance(source, list) and source and isinstance(source[0], Mapping)
     ):  # rows, unless they are batches
         return any(not hasattr(cell, "__len__") or isinstance(cell, str) for _, cell in flatten(source[0]))
-    return isinstance(source, Mapping) or any(hasattr(source, mark) for mark in marks)
+    return isinstance(source, Mapping) or any(hasattr(source, mark) for mark in TABLE_MARKS)
 
 
 def _files(path: Path) -> Iterator[SourcePart]:
@@ -93,8 +108,10 @@ def _files(path: Path) -> Iterator[SourcePart]:
             yield SourcePart(name, file, partitions, member, len(files) > 1 or len(members) > 1)
 
 
-def is_large(source: str | Path) -> bool:
-    """Whether a file or folder is better streamed than read whole."""
+def is_large(source: Source) -> bool:
+    """Whether it is files that are better streamed than read whole."""
+    if path_of(source) is None:
+        return False
     files = [part.content for part in parts_of(source) if part.content.is_file()]
     parquet = [file for file in files if KINDS.get(file.suffix.lower()) == "parquet"]
     if not parquet:

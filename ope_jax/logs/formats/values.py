@@ -160,9 +160,9 @@ def flags(values: np.ndarray, name: str, place: Place) -> np.ndarray:
     return values.astype(bool, copy=False)
 
 
-def numbers_or_text(values: np.ndarray, name: str, place: Place) -> Values:
+def numbers_or_text(values: Values, name: str, place: Place) -> Values:
     """Labels if the column holds text that is not all numbers, else finite numbers."""
-    if values.dtype.kind in "OM" and values.ndim == 1:
+    if isinstance(values, Text) or (values.dtype.kind in "OM" and values.ndim == 1):
         text = _filled_text(values, name, place)
         if all(re.fullmatch(r"0|-?[1-9][0-9]{0,18}", x) and abs(int(x)) < 2**63 for x in text.labels):
             return np.array(list(map(int, text.labels)), np.int64)[text.codes]
@@ -170,12 +170,12 @@ def numbers_or_text(values: np.ndarray, name: str, place: Place) -> Values:
         # As numbers, 7 and 07 would merge.
         if not all(map(is_number, text.labels)) or len(set(map(float, wholes))) < len(wholes):
             return text
-    values = numbers(values, name, place)
+    values = numbers(spelt_out(values), name, place)
     require_finite(values, name, place)
     return values
 
 
-def _filled_text(values: np.ndarray, name: str, place: Place) -> Text:
+def _filled_text(values: Values, name: str, place: Place) -> Text:
     text = as_text(values)
     require_cells(text.labels != "", text, name, place, "every row needs a value")
     return text

@@ -11,7 +11,16 @@ import numpy as np
 from ope_jax.core.checks import Place, require_indices
 from ope_jax.core.errors import InputError
 from ope_jax.logs.formats.table import key, listing, natural
-from ope_jax.logs.formats.values import NOT_A_VALUE, Values, as_text, is_number, label, require_cells
+from ope_jax.logs.formats.values import (
+    NOT_A_VALUE,
+    Text,
+    Values,
+    as_text,
+    is_number,
+    label,
+    one_a_row,
+    require_cells,
+)
 from ope_jax.logs.options import MAX_ACTIONS, Options
 from ope_jax.logs.schema.layout import Layout
 from ope_jax.logs.schema.profile import MAX_LABELS, Profile, Seen, stems
@@ -163,3 +172,24 @@ def by_action(column: np.ndarray, role: str, layout: Layout, space: ActionSpace)
             f"{layout.title(role)} are about {listing(headings)}; the actions are {listing(labels)}."
         )
     return column[:, np.argsort(found)]
+
+
+def encode_choices(
+    column: Values, logged: np.ndarray, space: ActionSpace, title: str, place: Place
+) -> np.ndarray:
+    """A candidate's own actions, numbered and shaped like the `logged` ones."""
+    if not space.discrete or logged.ndim > 1:
+        if isinstance(column, Text) or column.size != logged.size:
+            raise InputError(
+                f"{title} must hold an action for each row, in numbers, as the action column does."
+            )
+        return column.reshape(logged.shape).astype(logged.dtype)
+    text = as_text(column if isinstance(column, Text) else one_a_row(column, title) + 0)
+    known = space.labels or tuple(map(str, range(space.count) if space.count else space.logged))
+    found = positions(list(text.labels), known)
+    rule = (
+        f"that is no known action; those are {listing(known)}. If it is one that was never logged, list them all in "
+        f"actions; if the column is no candidate, set {title} to none"
+    )
+    require_cells(found >= 0, text, title, place, rule)
+    return (found if space.labels else np.array(known, np.int32)[found])[text.codes]

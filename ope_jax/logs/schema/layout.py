@@ -11,7 +11,7 @@ from ope_jax.core.errors import InputError, suggest
 from ope_jax.logs.formats.table import key, listing, natural
 from ope_jax.logs.schema.names import GROUPS, IDS, PER_ACTION, ROLES, check_near_misses, default_patterns
 
-_CANDIDATE = re.compile(r"\s*(probs|prob|logp)[\s_-]+(\S.*?)\s*", re.IGNORECASE)
+_CANDIDATE = re.compile(r"\s*(probs|prob|logp|choice)[\s_-]+(\S.*?)\s*", re.IGNORECASE)
 _BRACKETS = re.compile(r"(.*?)\s*\[(.+)\]")
 
 
@@ -25,7 +25,7 @@ class RoleColumns:
 
 @dataclass(frozen=True)
 class Layout:
-    parts: dict[str, RoleColumns]  # by role, or by "prob:NAME", "logp:NAME" or "probs:NAME" for a candidate
+    parts: dict[str, RoleColumns]  # by role, or for a candidate by its form and name, as in "prob:NAME"
     unused: tuple[str, ...]
     declined: frozenset[str]  # roles that the user said the log does not have
     named: frozenset[str]  # parts that the user chose
@@ -42,6 +42,11 @@ class Layout:
     @property
     def distributions(self) -> list[str]:
         return [role for role in self.parts if role in PER_ACTION or role.startswith("probs:")]
+
+    @property
+    def needs_time(self) -> bool:
+        """Otherwise times only serve to notice a drift, and a column that holds none is passed over."""
+        return "time" in self.named or ("episode" in self.parts and "step" not in self.parts)
 
     def title(self, role: str) -> str:
         """What the log calls a part."""
@@ -60,8 +65,8 @@ def find_layout(columns: Sequence[str], chosen: Mapping[str, Any]) -> Layout:
             parts[role] = _chosen_part(role, patterns, columns)
     named = frozenset(parts)
 
-    def free() -> list[str]:
-        taken = {column for part in parts.values() for column in part.columns}
+    def free(shared: Sequence[str] = ("segment",)) -> list[str]:
+        taken = {column for role, part in parts.items() if role not in shared for column in part.columns}
         return [column for column in columns if column not in taken and key(column) not in declined]
 
     for role, patterns in default_patterns(columns).items():
@@ -81,10 +86,8 @@ def find_layout(columns: Sequence[str], chosen: Mapping[str, Any]) -> Layout:
             if found:
                 parts[role] = found
     parts |= {role: part for role, part in _candidates(free()).items() if role not in parts}
-    if "time" not in named and ("step" in parts or "episode" not in parts):  # nothing is left for it to order
-        parts.pop("time", None)
     _pair_observations(parts, named)
-    layout = Layout(parts, tuple(free()), frozenset(declined), named)
+    layout = Layout(parts, tuple(free(())), frozenset(declined), named)
     _check(layout, columns)
     return layout
 
@@ -94,7 +97,9 @@ def _role(name: str) -> str:
         return key(name)
     if match := _CANDIDATE.fullmatch(name):
         return f"{match[1].lower()}:{match[2]}"
-    raise InputError(f"{name!r} is not a standard column name: {suggest(name, [*ROLES, 'prob_NAME'])}")
+    raise InputError(
+        f"{name!r} is not a standard column name: {suggest(name, [*ROLES, 'choice_NAME', 'prob_NAME'])}"
+    )
 
 
 def _match(pattern: str, columns: Sequence[str], many: bool) -> list[str]:
@@ -141,7 +146,7 @@ def _candidates(columns: Sequence[str]) -> dict[str, RoleColumns]:
     sizes = Counter(split[1] for split in splits.values() if split)
     for column, match in matches.items():
         form, name = match[1].lower(), match[2]
-        split = _BRACKETS.fullmatch(name) if form != "logp" else None
+        split = _BRACKETS.fullmatch(name) if form.startswith("prob") else None
         if not split and (loose := splits.get(column)) and sizes[loose[1]] > 1:
             split = loose
         role = f"probs:{split[1]}" if split else f"{form}:{name}"
@@ -182,8 +187,16 @@ def _check(layout: Layout, columns: Sequence[str]) -> None:
             )
             raise InputError(f"There are {repeats[key(column)]} columns named {column!r}. {advice}")
     for role, part in layout.parts.items():
-        if len(part.columns) > 1 and role not in (*GROUPS, *IDS) and role not in layout.distributions:
+        if (
+            len(part.columns) > 1
+            and role not in (*GROUPS, *IDS, "reward", "segment")
+            and role not in layout.distributions
+        ):
             raise InputError(f"{role.replace(':', '_')} is one column, not {layout.title(role)}.")
     check_near_misses({*layout.parts, *layout.declined}, layout.unused, columns)
-    if layout.distributions and "action" not in layout.parts:
-        raise InputError(f"{layout.title(layout.distributions[0])} cannot be used without an action column.")
+    choices = [role for role in layout.parts if role.startswith("choice:")]
+    if (about := layout.distributions + choices) and "action" not in layout.parts:
+        raise InputError(f"{layout.title(about[0])} cannot be used without an action column.")
+    for role in layout.parts:
+        if ":" in role and (twin := f"choice:{role.partition(':')[2]}") in set(choices) - {role}:
+            raise InputError(f"{layout.title(twin)} and {layout.title(role)} name one candidate. Rename one.")

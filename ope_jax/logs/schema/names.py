@@ -12,6 +12,7 @@ PER_ACTION = ("behavior_probs", "action_mask")
 PROPENSITIES = ("behavior_prob", "behavior_logp", "behavior_probs", "behavior_logits")
 ENDS = ("terminated", "truncated", "done")
 IDS = ("episode", "cluster")  # and so may these
+ASKED = ("segment", "logger")  # only the options `by` and `pool` give these a column
 ROLES = (
     "episode",
     "step",
@@ -23,10 +24,11 @@ ROLES = (
     *ENDS,
     "row_weight",
     "cluster",
+    *ASKED,
 )
 
 _STATES = ("observation", "obs", "state")
-_STANDARD = {role: [role] for role in ROLES} | {
+_STANDARD = {role: [role] for role in ROLES if role not in ASKED} | {
     "action": ["action", "action_[0123456789]*"],
     "observation": [f"{name} {name}_*" for name in _STATES],
     "next_observation": [f"next_{name} next_{name}_*" for name in _STATES],

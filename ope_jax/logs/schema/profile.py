@@ -1,6 +1,6 @@
 """What must be known of the whole log before any part of it is packed, gathered piece by piece."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from ope_jax.core.checks import ROUNDING, SUM_TOLERANCE, Place, require
 from ope_jax.core.errors import InputError
-from ope_jax.logs.formats.values import Text, Values, is_whole, label
+from ope_jax.logs.formats.values import Text, Values, is_empty, is_whole, label
 from ope_jax.logs.schema.layout import Layout
 from ope_jax.logs.schema.rows import Rows, is_log_probability, is_probability, size
 from ope_jax.logs.schema.seams import Seams
@@ -45,10 +45,34 @@ class Seen:
 
 
 @dataclass
+class Cells:
+    """Enough of an observation column to fill its empty cells, and to know its commonest labels."""
+
+    rows: int = 0
+    empty: int = 0
+    total: Any = 0.0
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def add(self, column: Values) -> None:
+        self.rows += len(column)
+        if isinstance(column, Text) and len(self.counts) <= MAX_LABELS:
+            self.counts.update(dict(zip(column.labels, np.bincount(column.codes).tolist(), strict=False)))
+            self.empty += self.counts.pop("", 0)
+        elif not isinstance(column, Text) and (column.ndim == 1 or column.shape[1:] == (3,)):  # or a date
+            total = column.sum(0, dtype=float)
+            if np.isnan(total).any():
+                self.empty, total = self.empty + int(is_empty(column).sum()), np.nansum(column, 0, float)
+            self.total = self.total + total
+
+
+@dataclass
 class Profile:
     rows: int = 0
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # of one row, by role
     seen: dict[str, Seen] = field(default_factory=lambda: defaultdict(Seen))
+    cells: dict[str, Cells] = field(default_factory=lambda: defaultdict(Cells))
+    times: tuple[float, float] = np.inf, -np.inf  # the earliest and the latest; NaN if some cell holds none
+    fractions: set[str] = field(default_factory=set)  # the probabilities that are not all 0 or 1
     first_step: float = np.inf
     certain: int = 0  # rows whose propensity is exactly 1
     above_one: str = ""  # the refusal to give if the actions prove to be discrete
@@ -68,6 +92,11 @@ class Profile:
         self._add_observations(rows)
         if "action" in rows:
             self.seen["action"].add(rows["action"])
+        if "time" in rows:
+            self.times = (
+                np.minimum(self.times[0], rows["time"].min()),
+                np.maximum(self.times[1], rows["time"].max()),
+            )
         if "step" in rows:
             self.first_step = min(self.first_step, rows["step"].min())
         if "behavior_logits" in rows and self.logits_fit:
@@ -81,6 +110,8 @@ class Profile:
     ) -> None:
         one = 1 if is_probability(role) else 0
         top = column.max()
+        if role not in self.fractions and not (is_whole(column) and top == 1):
+            self.fractions.add(role)
         if role.startswith("behavior") and top >= one:
             self.certain += int(np.count_nonzero(column == one))
         if top > one + ROUNDING and not self.above_one:
@@ -94,6 +125,7 @@ class Profile:
         alone = "observation/1" not in rows
         for role in [role for role in rows if role.startswith("observation/")]:
             now, after = rows[role], rows.get("next_" + role)
+            self.cells[role].add(now)
             if isinstance(now, Text) or (alone and now.ndim == 1):
                 self.seen[role].add(now)
                 if isinstance(after, Text) and isinstance(now, Text):

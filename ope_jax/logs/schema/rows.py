@@ -12,8 +12,9 @@ from ope_jax.core.errors import InputError
 from ope_jax.logs.formats import values
 from ope_jax.logs.formats.table import Columns
 from ope_jax.logs.formats.values import Values
+from ope_jax.logs.schema.feature_cells import feature_cells
 from ope_jax.logs.schema.layout import Layout
-from ope_jax.logs.schema.names import ENDS, IDS
+from ope_jax.logs.schema.names import ASKED, ENDS, IDS
 
 # By role; the columns of an observation are "observation/0", "observation/1" and so on.
 Rows: TypeAlias = dict[str, Values]
@@ -71,9 +72,23 @@ def parse(columns: Columns, layout: Layout, place: Place) -> Rows:
             rows[role] = values.joint_ids(
                 [values.identities(columns[name], name, place) for name in part.columns]
             )
+        elif role in ASKED:
+            rows[role] = values.joint_ids(
+                [_labels(columns[name], name, place, role) for name in part.columns]
+            )
+        elif role == "reward" and len(part.columns) > 1:
+            each = [
+                _scalars(role, values.one_a_row(columns[name], name), name, place) for name in part.columns
+            ]
+            rows[role] = np.column_stack(each)
+        elif role == "time" and not layout.needs_time:
+            cells = columns[part.columns[0]]
+            rows[role] = values.times(cells).astype(float) if cells.ndim == 1 else np.full(len(cells), np.nan)
+        elif role.startswith("choice:"):
+            rows[role] = values.numbers_or_text(columns[part.columns[0]], part.columns[0], place)
         elif role.endswith("observation"):
             for i, name in enumerate(part.columns):
-                rows[f"{role}/{i}"] = _observation(columns[name], name, place, role == "observation")
+                rows[f"{role}/{i}"] = feature_cells(columns[name], name, place, role != "observation")
         elif role == "action" and len(part.columns) == 1 and "." not in part.columns[0]:
             rows[role] = values.numbers_or_text(columns[part.columns[0]], part.columns[0], place)
         elif role in ("action", "behavior_logits") or role in layout.distributions:
@@ -88,6 +103,13 @@ def parse(columns: Columns, layout: Layout, place: Place) -> Rows:
             require_agreement(rows.pop(twin), False, expected, layout.title(twin), layout.title(role), place)
     _settle_ends(rows, layout, place)
     return rows
+
+
+def _labels(cells: np.ndarray, name: str, place: Place, role: str) -> Values:
+    text = values.as_text(values.one_a_row(cells, name))
+    rule = f"every row needs a {role}. Fill such cells with a label of their own, or leave their rows out"
+    values.require_cells(text.labels != "", text, name, place, rule)
+    return text
 
 
 def _closing_rows(columns: Columns, layout: Layout) -> tuple[np.ndarray, Columns]:
@@ -160,17 +182,6 @@ def _vectors(role: str, columns: Columns, layout: Layout, place: Place) -> Value
     elif role not in ("action_mask", "behavior_logits"):
         require_distributions(found, title, place)
     return found
-
-
-def _observation(cells: np.ndarray, name: str, place: Place, required: bool) -> Values:
-    if required:
-        return values.numbers_or_text(cells, name, place)
-    # Nothing follows a terminal step, so a next observation may be empty.
-    return (
-        values.as_text(cells)
-        if cells.dtype == object and cells.ndim == 1
-        else values.numbers(cells, name, place)
-    )
 
 
 def _settle_ends(rows: Rows, layout: Layout, place: Place) -> None:

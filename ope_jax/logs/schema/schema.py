@@ -10,6 +10,7 @@ from ope_jax.logs.schema.actions import ActionSpace, find_actions, look_alikes
 from ope_jax.logs.schema.layout import Layout
 from ope_jax.logs.schema.names import ENDS, how_to_map
 from ope_jax.logs.schema.observations import ObservationSpace, find_observations
+from ope_jax.logs.schema.period import Period, find_period
 from ope_jax.logs.schema.profile import Profile
 from ope_jax.logs.schema.seams import Seams
 
@@ -25,6 +26,9 @@ class Schema:
     first_step: int
     seams: Seams
     notes: tuple[str, ...]
+    rows: int
+    times: tuple[float, float]  # the earliest and the latest, if they are finite
+    period: Period
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -52,8 +56,8 @@ def make_schema(profile: Profile, layout: Layout, options: Options, notes: tuple
     )
     placeholder = profile.certain == profile.rows and not actions.discrete
     logged = logits or any(role in parts for role in ("behavior_prob", "behavior_logp", "behavior_probs"))
-    declined = "behavior_prob" in layout.declined
-    if not logged and not ("action" in parts and (declined or "observation" in parts)):
+    declined, pooled = "behavior_prob" in layout.declined, "logger" in parts
+    if not (logged or pooled) and not ("action" in parts and (declined or "observation" in parts)):
         raise InputError(
             "There is no column 'behavior_prob' or 'behavior_logp' with the logging policy's probabilities. "
             f"Name it with {how_to_map('behavior_prob', 'NAME')}. If they were not logged, they can be "
@@ -64,11 +68,11 @@ def make_schema(profile: Profile, layout: Layout, options: Options, notes: tuple
         raise InputError(f"The log already has a candidate named {repeated.pop()!r}.")
     # RLlib counts from 0, so there a first step of 1 is a late start.
     from_zero = (
-        "step" in parts and key(layout.title("step")) == "t" and key(layout.title("reward")) == "rewards"
+        "step" in parts and key(layout.title("step")) == "t" and key(parts["reward"].columns[0]) == "rewards"
     )
     first_step = int(min(profile.first_step, 0 if from_zero else 1))
     observations = find_observations(profile, layout)
-    found = [*_layout_notes(layout), *_propensity_notes(profile, layout, actions, logged, logits)]
+    found = [*_layout_notes(layout), *_propensity_notes(profile, layout, actions, logged or pooled, logits)]
     if seams := profile.seams.broken * bool(parts.keys() & ENDS):
         found.append(
             f"At {seams:,} rows with no end flag, such as row {profile.seams.jumped[0]:,}, the next observation is not "
@@ -80,6 +84,7 @@ def make_schema(profile: Profile, layout: Layout, options: Options, notes: tuple
             "clipping. Candidates must give theirs in the same units."
         )
     found += _label_notes(layout, options, actions, observations)
+    found += _candidate_notes(profile, layout, actions)
     return Schema(
         layout,
         options,
@@ -90,6 +95,9 @@ def make_schema(profile: Profile, layout: Layout, options: Options, notes: tuple
         first_step,
         profile.seams,
         (*notes, *found),
+        profile.rows,
+        profile.times,
+        find_period(options, profile.times),
     )
 
 
@@ -101,22 +109,43 @@ def _layout_notes(layout: Layout) -> Iterator[str]:
         elif any(role in parts for role in ENDS):
             yield "There is no episode column, so rows are taken in order and an end flag closes an episode."
         else:
-            yield "There is no episode or step column, so each row is an episode of one step."
+            yield "There is no episode or step column, so each row is a decision by itself."
     elif "step" not in parts and "time" not in parts:
         yield "There is no step column, so each episode's rows are taken in the order in which they come."
-    forms = {role.partition(":")[2] for role in parts if role.startswith("probs:")}
-    if forms and len(forms) < len(layout.candidates):
-        yield "Only some candidates list every action, so all are scored on the logged action alone."
-    unused = [name for name in layout.unused if not key(name).startswith(("unnamed:", "_index_level"))]
-    if unused:
+    if unused := _unused(layout):
         yield f"Columns not used: {listing(unused)}."
+
+
+def _unused(layout: Layout) -> list[str]:
+    return [name for name in layout.unused if not key(name).startswith(("unnamed:", "_index_level"))]
+
+
+def _candidate_notes(profile: Profile, layout: Layout, actions: ActionSpace) -> Iterator[str]:
+    forms = {role.partition(":")[2] for role in layout.parts if role.startswith(("probs:", "choice:"))}
+    if forms and len(forms) < len(layout.candidates):
+        yield "Only some candidates tell of every action, so all are scored on the logged action alone, with no Q."
+    crisp = [role for role in layout.parts if role.startswith("prob:") and role not in profile.fractions]
+    if crisp and actions.discrete and (actions.count or len(actions.logged)) <= 2:
+        yield (
+            f"Only 0 and 1 are in {listing(map(layout.title, crisp))}. That is read as the probability of the logged "
+            "action: 1 where the candidate would have done the same. If it says which action to take, the estimate is "
+            f"wrong: name the column choice_{crisp[0][5:]}."
+        )
+    if "logger" in layout.parts:
+        yield f"The loggers in {layout.title('logger')} are pooled, as if each episode had been dealt to one at random."
 
 
 def _propensity_notes(
     profile: Profile, layout: Layout, actions: ActionSpace, logged: bool, logits: bool
 ) -> Iterator[str]:
     if not logged:
-        yield "The logging policy's probabilities are not in the log."
+        used = (
+            listing(layout.parts["observation"].columns, 20) if "observation" in layout.parts else "nothing"
+        )
+        rest = f" Left out: {listing(_unused(layout), 20)}. Name all that the logger saw as the observation."
+        yield f"The logging policy's probabilities are not in the log, so they are estimated from {used}." + (
+            rest * bool(_unused(layout))
+        )
     elif profile.certain == profile.rows and not actions.discrete:
         yield (
             f"The propensity is 1.0 on all {profile.rows:,} rows, with continuous actions: a placeholder. "
@@ -138,7 +167,10 @@ def _label_notes(
         count = len(actions.labels or actions.logged)
         if count and "behavior_logits" not in layout.parts:
             yield f"The uniform policy is over the {count:,} logged actions; set actions if there are more."
-    names = layout.parts["observation"].columns if "observation" in layout.parts else ()
-    for name, labels in zip(names, observations.categories, strict=True):
-        if alike := look_alikes(labels):
-            yield f"{name} has labels that look alike but are taken as different: {alike}."
+    for each in observations.columns:
+        if alike := look_alikes(each.categories):
+            yield f"{each.name} has labels that look alike but are taken as different: {alike}."
+        if each.rare:
+            yield f"{each.name} has {each.rare:,} categories beyond its commonest, which models take as one."
+    if filled := [each.name for each in observations.columns if each.fill is not None]:
+        yield f"Empty cells in {listing(filled)} are given their column's mean, and a feature that flags them."

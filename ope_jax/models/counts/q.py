@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import jax
 import numpy as np
 
 from ope_jax.candidates.batch import Batch
@@ -76,7 +75,7 @@ def _tabulate(batch: Batch) -> tuple[np.ndarray, np.ndarray] | None:
         return None
     if batch.reach < Reach.ANY_STATE and not all(
         np.allclose(one, one[first][state], 0, SAME)
-        for leaf in jax.tree.leaves(batch.candidates)
+        for leaf in batch.candidates.logged_arrays()
         for one in leaf
     ):
         return None
