@@ -11,11 +11,13 @@ Array: TypeAlias = chex.ArrayDevice | chex.ArrayNumpy
 PyTree: TypeAlias = Any  # of arrays; the type checker cannot follow a tree's structure through `jax.tree`
 A = TypeVar("A", bound=Array)  # results are NumPy arrays where the arguments are
 
+_HOST = {np.ndarray, np.float64, float, int}
+
 
 def namespace(*trees: PyTree) -> Any:
     """`jax.numpy` if any leaf is a JAX array or tracer, else `numpy`."""
-    for leaf in jax.tree.leaves(trees):
-        if type(leaf) is not np.ndarray and isinstance(leaf, jax.Array):  # the first test is far quicker
+    for leaf in jax.tree_util.tree_leaves(trees):
+        if type(leaf) not in _HOST and isinstance(leaf, jax.Array):  # the first test is far quicker
             return jnp
     return np
 
@@ -32,7 +34,7 @@ def float64(tree: PyTree) -> PyTree:
 
 def constant(x: A) -> A:
     """`x`, hidden from differentiation."""
-    return jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x
+    return jax.lax.stop_gradient(x) if type(x) not in _HOST and isinstance(x, jax.Array) else x
 
 
 def divide(top: chex.Numeric, bottom: chex.Numeric) -> Any:

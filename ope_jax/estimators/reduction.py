@@ -88,6 +88,7 @@ class Reducer:
         self.view, self.xp = view, view.xp
         self._weights: dict[str, tuple[Array, Array]] = {}
         self._products: dict[tuple[str, str], Array] = {}
+        self._influences: dict[tuple, tuple[Totals, Array]] = {}
 
     def weights(self, weights: Weights) -> tuple[Array, Array]:
         """The shift [C], and the weights [N, >= C] with each column's largest at 1."""
@@ -144,8 +145,13 @@ class Reducer:
     def influence(self, parts: Iterable[WeightedMean], totals: Totals) -> Array:
         """The second pass: [N] each episode's influence on the value, in units of exp(`log_scale`)."""
         parts = tuple(parts)
-        scale = log_scale(parts, totals, self.view.block.rows.gamma)
-        return reduce(add, (self._influence(part, totals, scale) for part in parts))
+        if parts not in self._influences or self._influences[parts][0] is not totals:
+            scale = log_scale(parts, totals, self.view.block.rows.gamma)
+            self._influences[parts] = (
+                totals,
+                reduce(add, (self._influence(part, totals, scale) for part in parts)),
+            )
+        return self._influences[parts][1]
 
     def _influence(self, part: WeightedMean, totals: Totals, scale: Array) -> Array:
         xp, block, sums = self.xp, self.view.block, totals[part.weights.name]
@@ -153,7 +159,9 @@ class Reducer:
         width, whole = len(shift), len(sums.shift)
         factor = _factor(part, totals, block.rows.gamma, scale)
         # The log may run on past this block's last column, where its episodes keep their last weight.
-        local = factor * xp.exp(xp.pad(shift, (0, whole - width), mode="edge") - sums.shift)
+        local = factor * xp.exp(
+            (shift if whole == width else xp.pad(shift, (0, whole - width), mode="edge")) - sums.shift
+        )
         own = self.product(part) @ local[:width]
         if not part.normalised:
             value = (factor * sums.terms[part.term.name]).sum()
@@ -161,7 +169,8 @@ class Reducer:
         expected = local * divide(sums.terms[part.term.name], sums.weight)
         if whole > width:
             expected = xp.concatenate([expected[: width - 1], expected[width - 1 :].sum(keepdims=True)])
-        return own - weight @ xp.pad(expected, (0, weight.shape[1] - width))
+        spare = weight.shape[1] - width
+        return own - weight @ (xp.pad(expected, (0, spare)) if spare else expected)
 
 
 def episode_count(totals: Totals) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ope_jax.core.errors import InputError
-from ope_jax.logs.formats.database import connect, with_constants
+from ope_jax.logs.formats.database import Connection, with_constants
 from ope_jax.logs.formats.files import blame
 from ope_jax.logs.formats.join import Lookup, joined, load_lookup
 from ope_jax.logs.formats.sources import name_of, open_table, parts_of
@@ -42,7 +42,7 @@ class Scanner:
         anchors = {"reward", "rewards", *map(key, self.options.columns.get("reward") or ())}
         seams = profile.seams if profile else Seams()
         by_file = any(FILE_COLUMN in (own or ()) for own in self.options.columns.values())
-        with closing(connect()) as connection:
+        with closing(Connection()) as connection:
             for part in parts_of(self.source):
                 with blame(part.name), open_table(connection, part, anchors) as table:
                     named = with_constants(table, {FILE_COLUMN: part.name}) if by_file else table
@@ -124,4 +124,5 @@ def _own_names(first: Layout, this: Layout) -> dict[str, str]:
     if spelt.keys() != wanted.keys():
         differ = [(spelt | wanted)[name] for name in sorted(spelt.keys() ^ wanted.keys())]
         raise InputError(f"Its columns differ from those of the first part of the log: {listing(differ)}.")
-    return {column: column if column in this.columns else spelt[key(column)] for column in first.columns}
+    own = set(this.columns)
+    return {column: column if column in own else spelt[key(column)] for column in first.columns}

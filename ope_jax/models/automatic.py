@@ -90,12 +90,12 @@ def choose_learners(
         raise InputError(
             f"The estimator {MODEL!r} needs observations and candidates for evaluate to fit models on."
         )
+    # Over one step a marginal ratio is the action's own, and `auto` is `wdr`.
+    marginal = task.marginal and (named is not None or steps.lengths.max() > 1)
     return Learners(
         _behavior_learner(behavior) if estimated else None,
         q_learner(q, required=task.continuing) if fits_q else None,
-        FirstOf(ratios[named is None :])
-        if fits_q and task.marginal and steps.observations is not None
-        else None,
+        FirstOf(ratios[named is None :]) if fits_q and marginal and steps.observations is not None else None,
         bool(batch.scoring.smoothed),
         fits_q and (named is None or MODEL in named),
     )

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 import ope_jax as ope
 from ope_jax.candidates.batch import join_batches
+from ope_jax.candidates.chosen_actions import ChosenActions
 from ope_jax.candidates.interface import Candidates, Query, Reach, Situations
+from ope_jax.candidates.mixed import Mixed
 from ope_jax.candidates.probabilities import StepProbs
 from ope_jax.candidates.scores import StepScores
 from ope_jax.candidates.step_distributions import StepDistributions
@@ -38,9 +40,12 @@ FORMS = {
     StepDistributions: lambda tables, log: StepDistributions(
         ope.Categorical(probs=tables[:, log.observations])
     ),
+    Mixed: lambda tables, log: Mixed(
+        (ope.Tabular(tables[:1]), ope.ActionProbs(tables[1:, log.observations]))
+    ),
     ope.Policies: lambda tables, log: ope.Policies(logit_policy, tables),
 }
-FLAT = {StepScores, StepProbs}  # what `take` makes of those
+FLAT = {StepScores, StepProbs, ChosenActions}  # what `take` and the reader make; see also tests/analysts
 every_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: form.__name__)
 
 

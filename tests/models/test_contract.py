@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
+from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import ope_jax as ope
 from ope_jax.core.findings import Finding
@@ -16,6 +17,8 @@ from ope_jax.models.cross_fitting import CrossFitted
 from ope_jax.models.interface import Annotator, CrossFitting, FirstOf
 from ope_jax.models.networks.learners import NetworkBehaviorLearner, NetworkQLearner, NetworkRatioLearner
 from ope_jax.models.products import ProductLearner
+from ope_jax.models.regression.ridge_q import RidgeQLearner
+from ope_jax.models.regression.scikit import ClassifierLearner, RegressorLearner
 from ope_jax.worlds.catalog import mixtures, random_mdp, random_policy
 from tests.fitting import annotated
 
@@ -61,6 +64,9 @@ LEARNERS = {
     NetworkBehaviorLearner: (NetworkBehaviorLearner(QUICK), "behavior_logp"),
     NetworkRatioLearner: (NetworkRatioLearner(QUICK), "log_marginal"),
     ProductLearner: (ProductLearner(), "log_marginal"),
+    RidgeQLearner: (RidgeQLearner(), "q"),
+    ClassifierLearner: (ClassifierLearner(LogisticRegression()), "behavior_logp"),
+    RegressorLearner: (CrossFitted(RegressorLearner(LinearRegression()), "Q"), "q"),
 }
 
 
@@ -82,6 +88,7 @@ def fitted(request):
     learner, name = LEARNERS[request.param]
     learner = learner or ope.fit_q(noisy_log(), ope.Tabular(TABLES), gamma=TASK.gamma)
     batch = keyed(replace(noisy_log(), behavior_logp=None) if name == "behavior_logp" else noisy_log())
+    batch = batch.openings() if request.param is RidgeQLearner else batch
     return learner, learner.fit(batch, TASK), batch, name
 
 

@@ -13,7 +13,7 @@ import duckdb
 import numpy as np
 
 from ope_jax.core.errors import InputError
-from ope_jax.logs.formats.database import connect, literal, location, parquet_rows, select
+from ope_jax.logs.formats.database import Connection, literal, location, parquet_rows, select
 from ope_jax.logs.formats.values import Text, Values, as_text, comparable, rank, spelt_out
 from ope_jax.logs.schema.rows import Rows, size
 
@@ -69,7 +69,7 @@ class SortedRows:
             f"FORMAT parquet, COMPRESSION uncompressed, ROW_GROUP_SIZE {min(self._piece_rows, HELD_ROWS)}"
         )
         episode, files = f"c{list(self._types).index('episode')}", list[Path]()
-        with closing(connect()) as connection:
+        with closing(Connection()) as connection:
             connection.execute(f"SET temp_directory = {literal(str(self._folder / 'work'))}; SET threads = 2")
             connection.execute(f"SET memory_limit = '{LEAST_MEMORY + HELD_ROWS * row_bytes}B'")
             for rows in pieces:
@@ -90,7 +90,7 @@ class SortedRows:
             file.unlink()
 
     def __iter__(self) -> Iterator[Rows]:
-        with closing(connect()) as connection:
+        with closing(Connection()) as connection:
             for start in range(0, self._rows, self._piece_rows):
                 source = parquet_rows(self._folder / "sorted", range(start, start + self._piece_rows))
                 columns = select(connection, source, {role: f"c{i}" for i, role in enumerate(self._types)})

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,7 +15,6 @@ import numpy as np
 from ope_jax.core.errors import InputError
 from ope_jax.logs.formats.table import MAX_DEPTH, Columns, Fetch, Table, filled
 
-Connection: TypeAlias = duckdb.DuckDBPyConnection
 Field: TypeAlias = tuple[str, Any]  # an SQL expression and its DuckDB type
 
 _DATES = ("date", "timestamp")
@@ -23,12 +23,27 @@ _NATIVE = {"boolean", "float", "double"} | {
 }
 
 
-def connect() -> Connection:
-    """A private database that downloads nothing, writes nothing and keeps no copy of what it has read."""
-    off = ("autoinstall_known_extensions", "autoload_known_extensions", "enable_external_file_cache")
-    connection = duckdb.connect(config={**dict.fromkeys(off, False), "temp_directory": ""})
-    connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
-    return connection
+class Connection:
+    """A private database that downloads nothing, writes nothing and keeps no copy of what it has read.
+
+    It opens on first use: that takes longer than reading a small frame, which needs none.
+    """
+
+    @cached_property
+    def _opened(self) -> duckdb.DuckDBPyConnection:
+        off = ("autoinstall_known_extensions", "autoload_known_extensions", "enable_external_file_cache")
+        opened = duckdb.connect(config={**dict.fromkeys(off, False), "temp_directory": ""})
+        return opened.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
+
+    def execute(self, query: str) -> duckdb.DuckDBPyConnection:
+        return self._opened.execute(query)
+
+    def register(self, name: str, table: Any) -> None:
+        self._opened.register(name, table)
+
+    def close(self) -> None:
+        if "_opened" in vars(self):
+            self._opened.close()
 
 
 def literal(text: str) -> str:
@@ -148,7 +163,7 @@ def _cast(sql: str, kind: Any, exact: bool) -> str:
 
 def parse_times(texts: np.ndarray) -> np.ndarray:
     """Seconds from ISO dates and timestamps, in UTC unless they say otherwise, or from times of day. Else NaN."""
-    with closing(connect()) as connection:
+    with closing(Connection()) as connection:
         connection.execute("SET TimeZone = 'UTC'")
         connection.register("cells", {"cell": texts})
         dated = "CASE WHEN regexp_matches(cell::VARCHAR, '^[0-9]{4}') THEN try_cast(cell::VARCHAR AS TIMESTAMPTZ) END"

@@ -54,7 +54,7 @@ def _pandas_table(frame: Any, name: str) -> Table:
     columns: dict[str, Any] = {}
     for column, series in frame.items():
         nested = series.dtype.kind in "OV" and any(isinstance(cell, Mapping) for cell in series.iloc[:64])
-        columns |= dict(flatten({column: series.tolist() if nested else series}))
+        columns |= dict(flatten({column: series.tolist()})) if nested else {str(column): series}
     dates = [str(column) for column, kind in frame.dtypes.items() if kind.kind == "M"]
     return replace(array_table(name, columns), dates=dates)
 

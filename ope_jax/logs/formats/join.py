@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ope_jax.core.errors import InputError, suggest
-from ope_jax.logs.formats.database import Connection, connect, select
+from ope_jax.logs.formats.database import Connection, select
 from ope_jax.logs.formats.files import blame
 from ope_jax.logs.formats.sources import name_of, open_table, parts_of
 from ope_jax.logs.formats.table import Columns, Fetch, Table, key, listing
@@ -45,7 +45,7 @@ def load_lookup(log: Table, options: Options) -> Lookup:
     parts = list(parts_of(options.join))
     if len(parts) != 1:
         raise InputError(f"{name} has {len(parts)} parts; join takes one file or frame.")
-    with blame(name), closing(connect()) as connection, open_table(connection, parts[0], shared) as table:
+    with blame(name), closing(Connection()) as connection, open_table(connection, parts[0], shared) as table:
         keys = [_find(column, table) for column in options.on] or [
             c for c in table.columns if key(c) in shared
         ]
@@ -64,7 +64,11 @@ def load_lookup(log: Table, options: Options) -> Lookup:
 
     @cache
     def fetch(names: tuple[str, ...]) -> Columns:
-        with blame(name), closing(connect()) as connection, open_table(connection, parts[0], shared) as table:
+        with (
+            blame(name),
+            closing(Connection()) as connection,
+            open_table(connection, parts[0], shared) as table,
+        ):
             return table.fetch(Fetch(names, labels=names)) if names else {}
 
     chosen = [pattern for patterns in options.columns.values() for pattern in patterns or ()]
@@ -111,7 +115,7 @@ def _match(lookup: Lookup, cells: Columns, offset: int) -> np.ndarray:
     keys = {column: identities(x, column, lambda row: _row(offset + row)) for column, x in cells.items()}
     pairs: list[Any] = list(zip(keys.values(), lookup.keys.values(), strict=True))
     pairs = [tuple(map(as_text, pair)) if any(isinstance(x, Text) for x in pair) else pair for pair in pairs]
-    with closing(connect()) as connection:
+    with closing(Connection()) as connection:
         for name, side in zip(("log", "lookup"), zip(*pairs, strict=True), strict=True):
             connection.register(name, _numbered(side))
         source = f"log LEFT JOIN lookup USING ({', '.join(f'k{i}' for i in range(len(pairs)))})"

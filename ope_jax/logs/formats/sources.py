@@ -117,7 +117,7 @@ def is_large(source: Source) -> bool:
     if not parquet:
         return len(files) > 1 and sum(file.stat().st_size for file in files) > LARGE_BYTES
     values = 0
-    with closing(database.connect()) as connection:
+    with closing(database.Connection()) as connection:
         for file in parquet:
             with blame(str(file)):
                 values += database.parquet_size(connection, file)[1]

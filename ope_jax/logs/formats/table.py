@@ -115,6 +115,8 @@ def _as_column(name: str, values: Any) -> np.ndarray:
 
 def _from_pandas(series: Any) -> np.ndarray:
     """Whatever its type, with one way to say that a cell is empty."""
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf":
+        return series.to_numpy()
     if str(series.dtype).startswith("period"):
         series = series.dt.to_timestamp()
     if series.dtype.kind == "M":

@@ -1,7 +1,7 @@
 """Q for logs of one step, where it is the mean reward and serves all candidates: kernel ridge regression.
 
-It is solved in closed form on NumPy, so nothing is compiled. Five models are added in turn, from a constant for each
-action to a curve for each. Each takes its penalty by marginal likelihood, and stays only if it helps held-out rows.
+It is solved in closed form on NumPy, so nothing is compiled. Six models are added in turn, from a line for all
+actions to a curve for each. Each takes its penalty by marginal likelihood, and stays only if it helps held-out rows.
 """
 
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ import numpy as np
 from ope_jax.candidates.action_basis import ActionBasis
 from ope_jax.candidates.batch import Batch
 from ope_jax.core import budgets
-from ope_jax.core.arrays import PyTree
+from ope_jax.core.arrays import Array, PyTree
 from ope_jax.core.blockwise import blockwise, take_rows
 from ope_jax.core.errors import InputError
 from ope_jax.core.steps import Steps
@@ -22,11 +22,15 @@ from ope_jax.models.cross_fitting import can_fold, fitting_rows
 from ope_jax.models.features import StateCoder, input_width
 from ope_jax.models.interface import CrossFitting, Fitted, Remarks, Task
 from ope_jax.models.regression.expansion import Expansion
-from ope_jax.models.returns import relative_weights
 
 FOLDS = 5
 CURVES, ROWS_A_CURVE = (48, 256), 16  # features beyond the linear ones
 PENALTIES = np.logspace(-3, 5, 25)
+RARITY, RAREST = (
+    0.5,
+    5.0,
+)  # a power of the propensity, and the log of the most that it may fall below the usual
+FAVOUR = 2.0
 MOST_INPUTS = 1500
 
 
@@ -47,15 +51,17 @@ class Design:
     roots: np.ndarray  # [rows]
 
     @classmethod
-    def of(cls, steps: Steps, choices: int, extra: int, seed: int) -> "Design":
-        rows = fitting_rows(steps, 2 * (input_width(steps.observations) + extra), seed)
+    def of(cls, batch: Batch, choices: int, extra: int, seed: int) -> "Design":
+        steps = batch.steps
+        rows = fitting_rows(steps, 2 * (input_width(steps.observations) + extra) + batch.count, seed)
         coder = StateCoder.fit(take_rows(steps.observations, rows), np.zeros((1, 0), np.float32))
         inputs = coder(take_rows(steps.observations, rows), 0 * rows)
         expansion = Expansion.fit(inputs, extra)
         cell = steps.folds(FOLDS, seed)[rows] * choices + np.asarray(steps.actions, int)[rows]
         order = np.argsort(cell, kind="stable")
-        roots = np.sqrt(relative_weights(steps)[rows[order]], dtype=np.float32)
-        features = expansion(inputs[order]) @ expansion.mixing
+        roots = np.sqrt(_importance(steps)[rows[order]], dtype=np.float32)
+        favour = _favour(np.exp(batch.take(rows[order]).scores.logp))
+        features = np.column_stack([favour, expansion(inputs[order]) @ expansion.mixing])
         features *= roots[:, None]
         cuts = np.searchsorted(cell[order], np.arange(FOLDS * choices + 1))
         return cls(coder, expansion, rows[order], cuts, features, roots)
@@ -76,12 +82,21 @@ class Design:
 
     @cached_property
     def spectra(self) -> dict[Stage, Any]:
-        linear, whole = 1 + self.coder.width, self.features.shape[1]
-        stages = (
-            Stage(1, False),
-            *(Stage(width, pooled) for width in (linear, whole) for pooled in (True, False)),
-        )
+        linear, whole = 2 + self.coder.width, self.features.shape[1]
+        stages = (Stage(width, pooled) for width in (2, linear, whole) for pooled in (True, False))
         return {each: np.linalg.eigh(_part(self.others[-1:], each)[0]) for each in stages}
+
+
+def _favour(probs: Array) -> np.ndarray:
+    """The candidates' mean probability of an action, as a feature: they often come of models that know the rewards."""
+    return FAVOUR * np.nan_to_num(np.asarray(probs, np.float32)).mean(0)
+
+
+def _importance(steps: Steps) -> np.ndarray:
+    """[T] with mean 1. An error counts for more where the action was rare, since the estimate weights it up there."""
+    logp = np.zeros(len(steps.rewards)) if steps.behavior_logp is None else steps.behavior_logp
+    weights = steps.step_weights * np.exp(-RARITY * logp.clip(np.median(logp) - RAREST, 0))
+    return weights / weights.mean()
 
 
 def _others(held: np.ndarray) -> np.ndarray:
@@ -145,11 +160,12 @@ class RidgeQLearner(CrossFitting):
             return None
         if not (self.last and self.last[0][0] is steps.observations):
             extra = min(int(np.clip(len(steps.rewards) // ROWS_A_CURVE, *CURVES)), room - inputs)
-            self.last[:] = [(steps.observations, Design.of(steps, choices, extra, task.seed))]
+            self.last[:] = [(steps.observations, Design.of(batch, choices, extra, task.seed))]
         design = self.last[0][1]
         rewards, fold = steps.rewards[design.rows].astype(float), steps.folds(FOLDS, task.seed)[design.rows]
         mean, spread = rewards.mean(), rewards.std() or 1.0
-        weights = spread * _solve(design, (rewards - mean) / spread) @ design.expansion.mixing.T
+        weights = spread * _solve(design, (rewards - mean) / spread)
+        weights = np.concatenate([weights[..., :1], weights[..., 1:] @ design.expansion.mixing.T], -1)
         ranges = np.array(
             [
                 (rewards.min(where=fold != f, initial=mean), rewards.max(where=fold != f, initial=mean))
@@ -186,9 +202,12 @@ class RidgeQ:
         def in_block(fold: int, at: np.ndarray) -> PyTree:
             choices = batch.choose(at, basis)
             features = self.expansion(self.coder(take_rows(steps.observations, at), 0 * at))
-            table = (self.mean + features @ self.weights[fold].T).clip(*self.ranges[fold])
+            probs, weights = np.asarray(choices.expected)[..., 1:], self.weights[fold].T
+            table = (self.mean + _favour(probs) * weights[0] + features @ weights[1:]).clip(
+                *self.ranges[fold]
+            )
             q = table[np.arange(len(at)), np.asarray(steps.actions)[at].astype(int)]
-            v = np.einsum("kba,ba->kb", np.asarray(choices.expected)[..., 1:], table)
+            v = np.einsum("kba,ba->kb", probs, table)
             return choices._replace(expected=None), q[None], v
 
         fold = steps.folds(FOLDS, self.seed)
