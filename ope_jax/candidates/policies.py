@@ -1,5 +1,6 @@
 """Candidates as functions of the observation."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,10 +17,12 @@ from ope_jax.candidates.bare_arrays import Policy, is_ambiguous
 from ope_jax.candidates.host import HostFunction
 from ope_jax.candidates.interface import Candidates, Choices, Kind, Query, Reach, Situations
 from ope_jax.candidates.outputs import distribution_of, kind_of, require_one_space, uncovered_mass
+from ope_jax.core import budgets
 from ope_jax.core.arrays import Array, PyTree, namespace
 from ope_jax.core.blockwise import block_size
+from ope_jax.core.candidate_loop import across_devices, map_candidates
 from ope_jax.core.checks import Place, require
-from ope_jax.core.compiling import quick_jit
+from ope_jax.core.compiling import Compiled, quick_jit
 from ope_jax.core.episodes import Fields
 from ope_jax.core.errors import InputError
 from ope_jax.core.steps import Steps
@@ -117,7 +120,7 @@ class Policies(Candidates):
         count = self.count
         if log.observations is None or log.actions is None:
             raise InputError("Policies need the log's observations and actions.")
-        kinds = jax.eval_shape(_kinds, self, trial_situations(log))
+        kinds = _kinds.shapes(self, trial_situations(log))
         require_one_space(kinds)
         return kinds * (count // len(kinds))
 
@@ -159,7 +162,7 @@ class Policies(Candidates):
             chosen = distribution_of(policy, situations._replace(observations=observations), None)
             return chosen.sample(seed=key).reshape(len(situations.actions), -1).astype(jnp.float32)
 
-        return _map_policies(draw, self, situations.observations)
+        return _map_policies(draw, self, len(situations.actions), situations.observations)
 
 
 def trial_situations(log: Fields) -> Situations:
@@ -193,6 +196,7 @@ def _require_alike(first: PyTree, other: PyTree, index: int) -> None:
         raise InputError(f"The parameter trees of candidate {index} and candidate 0 differ in kind. {hint}")
 
 
+@Compiled
 def _kinds(policies: Policies, trial: Situations) -> list[Kind]:
     """One for each piece of code: all the functions, or the first of the stacked candidates."""
     apply, kinds = policies.apply, []
@@ -222,17 +226,21 @@ def _call_made(policies: Policies, trial: Situations) -> str:
     return f"It was called with one candidate's parameters{keys} and observations {seen}. {STACK_HINT}"
 
 
-def _map_policies(job: Callable[..., PyTree], policies: Policies, *own: PyTree) -> PyTree:
-    """`job(policy, *its part of own)` for each candidate in turn, stacked, so that only one's activations are held."""
-    if isinstance(apply := policies.apply, tuple):
-        found = (job(policy, *jax.tree.map(itemgetter(k), own)) for k, policy in enumerate(apply))
-        return jax.tree.map(lambda *results: jnp.stack(results), *found)
-    return jax.lax.map(lambda one: job(partial(apply, one[0]), *one[1]), (policies.params, own))
+def _map_policies(job: Callable[..., PyTree], policies: Policies, rows: int, *own: PyTree) -> PyTree:
+    """`job(policy, *its part of own)` for each candidate, stacked. Only a few hold activations for `rows` at once."""
+    with jax.default_matmul_precision("highest"):  # TF32 is too coarse for a narrow Gaussian's log-density
+        if isinstance(apply := policies.apply, tuple):
+            found = (job(policy, *jax.tree.map(itemgetter(k), own)) for k, policy in enumerate(apply))
+            return jax.tree.map(lambda *results: jnp.stack(results), *found)
+        group = across_devices(max(budgets.device().network_steps // rows, 1), policies.count, None)
+        return map_candidates(lambda one: job(partial(apply, one[0]), *one[1]), (policies.params, own), group)
 
 
-@jax.jit
+@Compiled
 def _ambiguous(policies: Policies, observations: PyTree) -> Array:
-    return _map_policies(lambda policy: is_ambiguous(policy, observations), policies)
+    return _map_policies(
+        lambda policy: is_ambiguous(policy, observations), policies, len(jax.tree.leaves(observations)[0])
+    )
 
 
 def _choose_each(
@@ -252,25 +260,36 @@ def _choose_each(
         return Choices(chosen.log_prob(block.actions), uncovered_mass(chosen, block), expected)
 
     if (real := situations.real) is None:
-        return _map_policies(lambda policy: in_block(policy, situations), policies)
-    blocks = _blocks(situations._replace(real=None), real.reshape(-1))
+        return _map_policies(lambda policy: in_block(policy, situations), policies, len(situations.actions))
+    runs = math.gcd(len(real), jax.device_count())  # episodes that are split over devices stay where they are
+    blocks = _blocks(situations._replace(real=None), real.reshape(-1), runs)
+
+    def unblocked(x: Array) -> Array:
+        flat = x.reshape(len(x), runs, -1).swapaxes(0, 1).reshape(runs, -1)
+        return jnp.where(real, flat[:, : real.size // runs].reshape(real.shape), 0)
 
     def in_blocks(policy: Policy) -> Choices:
-        found = jax.lax.map(jax.checkpoint(partial(in_block, policy)), blocks)
-        return jax.tree.map(
-            lambda x: jnp.where(real, x.reshape(-1)[: real.size].reshape(real.shape), 0), found
-        )
+        return jax.tree.map(unblocked, jax.lax.map(jax.checkpoint(partial(in_block, policy)), blocks))
 
-    return _map_policies(in_blocks, policies)
+    return _map_policies(in_blocks, policies, blocks.actions.shape[1])
 
 
-_choose, _quick_choose = jax.jit(_choose_each), quick_jit()(_choose_each)
+_choose, _quick_choose = Compiled(_choose_each), quick_jit()(_choose_each)
 
 
-def _blocks(padded: Situations, real: Array) -> Situations:
-    """[N, H, ...] to [blocks, B, ...], with a real step in place of all padding: zeros too can make a gradient NaN."""
+def _blocks(padded: Situations, real: Array, runs: int) -> Situations:
+    """[N, H, ...] to [blocks, B, ...], with a real step in place of all padding: zeros too can make a gradient NaN.
+
+    A block takes as many steps from each of some equal `runs` of episodes.
+    """
     flat = jax.tree.map(lambda x: x.reshape(len(real), *x.shape[2:]), padded)
-    count = -(-len(real) // block_size(flat))
-    real = jnp.pad(real, (0, -len(real) % count))
-    index = jnp.where(real, jnp.arange(len(real)), real.argmax()).reshape(count, -1)
-    return jax.tree.map(lambda x: jnp.where(real.any(), x[index], jnp.ones((), x.dtype)), flat)
+    count, first = -(-len(real) // block_size(flat)), jnp.where(real, jnp.arange(len(real)), len(real)).min()
+
+    def blocked(x: jax.Array) -> Array:
+        rest, spare = x.shape[1:], -(len(x) // runs) % count
+        stand_in = x.at[first[None]].get(mode="fill", fill_value=1)
+        x = jnp.where(real.reshape(-1, *[1] * len(rest)), x, stand_in).reshape(runs, -1, *rest)
+        x = jnp.concatenate([x, jnp.broadcast_to(stand_in, (runs, spare, *rest))], 1)
+        return x.reshape(runs, count, -1, *rest).swapaxes(0, 1).reshape(count, -1, *rest)
+
+    return jax.tree.map(blocked, flat)

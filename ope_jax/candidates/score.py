@@ -9,6 +9,7 @@ from ope_jax.candidates.interface import Candidates, Query, Situations
 from ope_jax.candidates.scores import Scores
 from ope_jax.candidates.step_distributions import CandidatesLike, as_candidates
 from ope_jax.core.arrays import Array, constant, namespace
+from ope_jax.core.compiling import Compiled
 from ope_jax.core.episodes import Episodes, Fields, check_shapes, real_steps
 from ope_jax.core.errors import InputError
 from ope_jax.core.sharding import explicit_mesh, leading_axis, left_to_compiler
@@ -55,7 +56,7 @@ def _score(episodes: Episodes, candidates: Candidates, smoothed: bool) -> Scores
     return Scores(logp, uncovered=None if missed is None else 1 - (1 - missed).prod(-1))
 
 
-@partial(jax.jit, static_argnums=2)
+@partial(Compiled, static=(2,))
 def _compiled_score(episodes: Episodes, candidates: Candidates, smoothed: bool) -> Scores:
     axes = leading_axis(candidates), leading_axis(episodes)
     return left_to_compiler(

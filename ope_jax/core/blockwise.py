@@ -13,7 +13,7 @@ from ope_jax.core.arrays import PyTree
 def block_size(rows: PyTree, extra: int = 0) -> int:
     """A power of two: how many of the flat `rows` to take at once, when each yields `extra` more numbers."""
     cells = extra + sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(rows))
-    fits = 1 << max(4, (budgets.BLOCK_CELLS // max(cells, 1)).bit_length() - 1)
+    fits = 1 << max(4, (budgets.device().block_cells // max(cells, 1)).bit_length() - 1)
     return min(budgets.device().block_steps, fits)
 
 

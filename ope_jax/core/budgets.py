@@ -16,10 +16,14 @@ class DeviceBudget(NamedTuple):
     call_cells: int  # of the candidates in one call, which share the work on the log itself
     tile_cells: int  # of one candidate; on a CPU, scratch past 32 MB is mapped afresh on each call
     block_steps: int  # that a network is run on at once
+    block_cells: int  # in and out of the networks at once
+    network_steps: int  # steps x networks that are run together
+    scored_cells: int  # candidates x steps scored at once
+    resident: bool  # arrays on it stay there, since copies to and from the host are slow
 
 
-CPU = DeviceBudget(group_cells=2**18, call_cells=2**21, tile_cells=1_150_000, block_steps=2**11)
-ACCELERATOR = DeviceBudget(group_cells=2**26, call_cells=2**26, tile_cells=2**24, block_steps=2**16)
+CPU = DeviceBudget(2**18, 2**21, 1_150_000, 2**11, 2**22, 1, 2**23, resident=False)
+ACCELERATOR = DeviceBudget(2**26, 2**26, 2**24, 2**16, 2**27, 2**21, 2**26, resident=True)
 
 
 def device() -> DeviceBudget:
@@ -32,8 +36,6 @@ COMPILE_COMMAND_CELLS = 2**26  # a command runs once, so compiling pays later
 NUMPY_TILE_CELLS, NUMPY_CALL_CELLS = 2**17, 2**18
 
 # Scoring
-BLOCK_CELLS = 2**22  # in and out of a network at once
-SCORED_CELLS = 2**23  # candidates x steps scored at once
 DOUBLE_CELLS = 2**22  # more scores than this are held in the device's precision, to halve their memory
 KEPT_SCORE_BYTES = 2**29  # between passes; the rest are worked out again
 

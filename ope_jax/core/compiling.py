@@ -1,22 +1,23 @@
-"""`jax.jit` for the checked layer, whose programs mostly run for less time than they take to compile."""
+"""`jax.jit` for programs that hold users' functions, or that run for less time than they take to compile."""
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, wraps
+from functools import cache, lru_cache, partial, wraps
 from typing import Any
 
 import jax
 
-# Together these cut the time to compile to a third, and such programs run no slower.
+# Together these cut the time to compile to a third, and small programs run no slower.
 CPU_OPTIONS: dict[str, Any] = {
     "xla_backend_optimization_level": 1,
     "xla_cpu_use_fusion_emitters": False,
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
+REMEMBERED = 16  # static arguments and functions, for each program
 
 
 @cache
-def _options() -> dict[str, Any]:
+def _quick_options() -> dict[str, Any]:
     """Those that this version of XLA knows."""
     trial, known = jax.jit(lambda: 0).lower(), {}
     for name, value in CPU_OPTIONS.items() if jax.default_backend() == "cpu" else ():
@@ -26,16 +27,36 @@ def _options() -> dict[str, Any]:
     return known
 
 
-def quick_jit(*static: int) -> Callable[[Callable[..., Any]], Any]:
+class Compiled:
+    """A jitted function that forgets. JAX keeps code for thousands, and a loop may bring a new `apply` each turn."""
+
+    def __init__(
+        self, function: Callable[..., Any], static: tuple[int, ...] = (), quick: bool = False
+    ) -> None:
+        self.function, self.static = function, static
+
+        @lru_cache(REMEMBERED)
+        def jitted(_: object) -> Any:
+            own = wraps(function)(
+                lambda *arguments: function(*arguments)
+            )  # JAX's caches live as long as this
+            return jax.jit(own, static_argnums=static, compiler_options=_quick_options() if quick else None)
+
+        self.jitted = jitted
+
+    def _for(self, arguments: tuple) -> Any:
+        return self.jitted(
+            tuple(x if i in self.static else jax.tree.structure(x) for i, x in enumerate(arguments))
+        )
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._for(arguments)(*arguments)
+
+    def shapes(self, *arguments: Any) -> Any:
+        """Of the result, with nothing run."""
+        return self._for(arguments).eval_shape(*arguments)
+
+
+def quick_jit(*static: int) -> Callable[[Callable[..., Any]], Compiled]:
     """A decorator, given the positions of the static arguments. The result cannot be called under `jit`."""
-
-    def decorate(function: Callable[..., Any]) -> Any:
-        @cache
-        def compiled() -> Any:  # on first use, since asking for the backend starts it
-            return jax.jit(function, static_argnums=static, compiler_options=_options())
-
-        call: Any = wraps(function)(lambda *arguments: compiled()(*arguments))
-        call.compiled = compiled
-        return call
-
-    return decorate
+    return partial(Compiled, static=static, quick=True)

@@ -18,6 +18,7 @@ class Origin:
     action_labels: tuple[str, ...] = ()  # and the actions
     by: str | None = None  # the columns that give segments
     segment: str | None = None  # the one that is meant, if not the whole log
+    moving: bool = False  # it is the last stretch of a log, and so loses rows as that grows
 
     def describe(self, feature: int, sign: str, value: float) -> str:
         """A comparison of one number of the observation, in the log's own words."""

@@ -21,6 +21,14 @@ def leading_axis(tree: PyTree) -> Any:
     return next(filter(None, (jax.typeof(x).sharding.spec[0] for x in arrays)), None)
 
 
+def shards_of(tree: PyTree) -> int | None:
+    """Into how many pieces axis 0 is split across devices. None under `jit`, where an array does not say."""
+    arrays = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
+    if any(isinstance(x, jax.core.Tracer) for x in arrays):
+        return None
+    return max((len(x) // x.sharding.shard_shape(x.shape)[0] for x in arrays), default=1)
+
+
 def left_to_compiler(function: Callable[..., PyTree], arguments: tuple, *axes: Any) -> PyTree:
     """`function(*arguments)`, under `jit`. Its results are split over these `axes`."""
     if (mesh := explicit_mesh(arguments)) is None:

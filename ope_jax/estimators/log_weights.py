@@ -32,6 +32,8 @@ def prefix_sum(x: Array) -> Array:
     if xp is np:
         return np.cumsum(x, 1)
     if width <= DIRECT_WIDTH:
+        if jax.default_backend() != "cpu":  # fused with what makes `x`, the product may fail to compile
+            return jax.lax.optimization_barrier(x) @ np.triu(np.ones((width, width), x.dtype))
         return x @ np.triu(np.ones((width, width + -width % LANES), x.dtype))
     # Long rows are cut into chunks. Each chunk's first entry takes in the total of those before it.
     size = next((size for size in CHUNKS if width % size == 0), CHUNKS[0])

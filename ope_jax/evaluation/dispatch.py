@@ -15,12 +15,13 @@ import numpy as np
 from ope_jax.candidates.scores import SCORES_PER_STEP, Scores
 from ope_jax.core import budgets
 from ope_jax.core.arrays import PyTree, device_float
+from ope_jax.core.candidate_loop import group_size, map_candidates
+from ope_jax.core.compiling import Compiled
 from ope_jax.core.padding import aligned
 from ope_jax.estimators.block import Block, PaddedLog, View
 from ope_jax.estimators.plan import Plan
 from ope_jax.estimators.reduction import Reducer
 from ope_jax.evaluation.tiles import Tile
-from ope_jax.pure.candidate_loop import group_size, map_candidates
 
 # (plan, one candidate's reducer, what is given for that candidate, what is given for the tile)
 Pass: TypeAlias = Callable[[Plan, Reducer, PyTree, PyTree], PyTree]
@@ -118,4 +119,4 @@ def _apply(kernel: Pass, plan: Plan, log: PaddedLog, shared: PyTree, scores: Sco
     )
 
 
-_compiled_apply = jax.jit(_apply, static_argnums=(0, 1))
+_compiled_apply = Compiled(_apply, (0, 1))

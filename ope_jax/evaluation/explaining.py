@@ -17,7 +17,7 @@ from ope_jax.estimators.plan import Plan
 from ope_jax.evaluation.bootstrap import bootstrap_all
 from ope_jax.evaluation.estimator_choice import Agenda
 from ope_jax.evaluation.influence_sums import as_covariance
-from ope_jax.evaluation.log_notes import contradiction_notes, end_notes
+from ope_jax.evaluation.log_notes import MOVING, contradiction_notes, end_notes
 from ope_jax.evaluation.propensity_checks import check_propensities
 from ope_jax.evaluation.reduction import Reduction
 from ope_jax.evaluation.return_range import possible_returns, return_findings, return_limits
@@ -64,6 +64,7 @@ def _evidence(reduction: Reduction, agenda: Agenda, names: list[str]) -> Evidenc
     """With the agenda's first headlines."""
     log, plan, outcomes = reduction.log, agenda.plan, reduction.episodes.outcomes
     request, census, remarks, continuing = log.request, log.census, log.models.remarks, "v_end" in plan.inputs
+    origin = log.checked.sample.header.origin
     returns = float(outcomes.least), float(outcomes.greatest)
     sample = join_samples(reduction.episodes.samples) if reduction.episodes.samples else None
     least, greatest = possible_returns(returns, census, request.bounds)
@@ -93,7 +94,7 @@ def _evidence(reduction: Reduction, agenda: Agenda, names: list[str]) -> Evidenc
         findings.append(MARGINAL)
     return Evidence(
         names=names,
-        origin=log.checked.sample.header.origin,
+        origin=origin,
         gamma=request.task.gamma,
         confidence=request.confidence,
         question=request.question,
@@ -113,7 +114,12 @@ def _evidence(reduction: Reduction, agenda: Agenda, names: list[str]) -> Evidenc
         gains=reduction.pairing.gains,
         findings=findings,
         read_notes=census.notes,
-        notes=[*remarks.notes, *end_notes(census, continuing), *contradiction_notes(census)],
+        notes=[
+            *remarks.notes,
+            *end_notes(census, continuing),
+            *contradiction_notes(census),
+            *[MOVING] * (request.question.anytime and origin.moving),
+        ],
         seed=request.task.seed,
         returns=returns,
         luck=luck,

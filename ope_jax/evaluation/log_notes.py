@@ -2,6 +2,10 @@
 
 from ope_jax.evaluation.census import Census
 
+MOVING = (
+    "With last, the window moves, so anytime does not cover the next look at it. Fix its start with since."
+)
+
 
 def end_notes(census: Census, continuing: bool) -> list[str]:
     """On the episodes that the logger cut short."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from ope_jax.core import budgets
 from ope_jax.core.arrays import Array, PyTree, float64
+from ope_jax.core.candidate_loop import map_candidates
 from ope_jax.core.findings import Finding
 from ope_jax.estimators.moments import moments
 from ope_jax.estimators.plan import Plan, scaled_value_of
@@ -25,7 +26,6 @@ from ope_jax.evaluation.tile_summaries import EpisodeSummary, summarise_tile
 from ope_jax.evaluation.tiles import Tile, tiles_of
 from ope_jax.inference.estimates import Reduced
 from ope_jax.inference.evidence import join_samples
-from ope_jax.pure.candidate_loop import map_candidates
 from ope_jax.pure.passes import (
     Spread,
     blend_pass,

@@ -27,6 +27,13 @@ def return_findings(returns: tuple[float, float], sample: Sample | None, declare
         f"Every logged return is {greatest:.4g}, so the log cannot show how returns vary, or tell candidates "
         "apart."
     )
+    if any(each and np.isfinite(each).all() for each in declared):
+        return [
+            Finding(
+                f"Every logged return is {greatest:.4g}, so its interval rests on the bounds alone.",
+                Verdict.CAUTION,
+            )
+        ]
     advice = "" if any(declared) else " Give reward_bounds for guaranteed bounds, which still hold."
     return [Finding(reason + advice, Verdict.UNRELIABLE)]
 

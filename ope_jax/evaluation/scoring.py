@@ -60,7 +60,11 @@ class ScoredLog:
     def _unkept(self) -> Iterator[tuple[Batch, Scored]]:
         for whole, census in self.checked:
             # Given scores take no more room for being used all at once.
-            most = len(whole.steps.rewards) if whole.given else max(1, budgets.SCORED_CELLS // self.count)
+            most = (
+                len(whole.steps.rewards)
+                if whole.given
+                else max(1, budgets.device().scored_cells // self.count)
+            )
             cuts = np.flatnonzero(np.diff(whole.steps.starts // most)) + 1
             for rows in np.split(np.arange(len(whole.steps.lengths)), cuts)[len(self.kept) :]:
                 batch, broken = self._blanked(self.models.annotate(whole.take(rows) if len(cuts) else whole))

@@ -100,7 +100,7 @@ def refuted_propensities(counts: ActionCounts) -> list[Finding]:
     tests = {
         "action {0} is": (Counts(*(x.sum(0) for x in cells)), total),
         "the likeliest action is": (likeliest, total),
-        "in state {0}, action {1} is": (cells, visits),
+        "in state {0}, action {1} is": (cells, visits + total - visits.sum()),  # with the steps of large ids
     }
     alarm = np.sqrt(2 * np.log((2 * np.count_nonzero(cells.steps) + 1) / FALSE_ALARMS))
     for subject, (found, available) in tests.items():

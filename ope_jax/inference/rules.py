@@ -111,7 +111,7 @@ RULES = (
         Verdict.UNRELIABLE,
         lambda f: _imbalance(f) > 0,
         lambda f: f"Its weights average {f.mean_weight:.3g}, not 1.",
-        "Check the probabilities on both sides.",
+        "Check its probabilities and the logger's, or the model that estimates those.",
     ),
     # A lone weight passes the test of the mean, since it inflates the standard error as much.
     Rule(

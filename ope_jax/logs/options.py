@@ -65,6 +65,10 @@ class Options:
     staying: bool = False  # the log's own candidates stay beside any others
 
     @property
+    def windowed(self) -> bool:
+        return not (self.since is None and self.until is None and self.last is None)
+
+    @property
     def in_parts(self) -> bool:
         return len(self.columns.get("reward") or ()) > 1 or bool(self.columns.get("segment"))
 

@@ -12,10 +12,11 @@ import numpy as np
 from ope_jax.candidates.score import require_scores
 from ope_jax.candidates.scores import Scores
 from ope_jax.core.arrays import Array, divide, namespace, sum_by
+from ope_jax.core.candidate_loop import across_devices, group_size, lanes_for, map_candidates
 from ope_jax.core.checks import check_confidence, check_count, check_gamma
 from ope_jax.core.endings import Endings, is_censored
 from ope_jax.core.episodes import Episodes
-from ope_jax.core.sharding import left_to_compiler
+from ope_jax.core.sharding import left_to_compiler, shards_of
 from ope_jax.estimators.block import Block, PaddedLog, View
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.outcomes import outcomes_of
@@ -23,7 +24,6 @@ from ope_jax.estimators.plan import Plan, given_inputs
 from ope_jax.estimators.reduction import Reducer
 from ope_jax.estimators.registry import choose_estimators
 from ope_jax.inference.estimates import Estimates, Reduced, conclude
-from ope_jax.pure.candidate_loop import group_size, lanes_for, map_candidates
 from ope_jax.pure.passes import reduce_candidate
 
 
@@ -57,7 +57,9 @@ def estimate(
     check_confidence(confidence)
     if block is not None:
         check_count("block", block)
-    block = block or _shards(scores.logp) * group_size(int(np.size(episodes.rewards)))
+    block = block or across_devices(
+        group_size(int(np.size(episodes.rewards))), scores.count, shards_of(scores)
+    )
     return _estimate(essentials(episodes), scores, gamma, plan, float(confidence), block)
 
 
@@ -79,13 +81,6 @@ def essentials(episodes: Episodes) -> Episodes:
         clusters = np.unique(clusters, return_inverse=True)[1]
     unread = dict.fromkeys(["actions", "observations", "behavior_probs", "action_mask", "final_observations"])
     return replace(episodes, clusters=clusters, **unread)  # type: ignore[arg-type]
-
-
-def _shards(array: Array) -> int:
-    """Into how many pieces axis 0 is split across devices. A traced array does not say."""
-    if not isinstance(array, jax.Array) or isinstance(array, jax.core.Tracer):
-        return 1
-    return len(array) // array.sharding.shard_shape(array.shape)[0]
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5))

@@ -11,6 +11,7 @@ import numpy as np
 from ope_jax.candidates.score import require_scores
 from ope_jax.candidates.scores import Scores
 from ope_jax.core.arrays import Array, divide
+from ope_jax.core.candidate_loop import group_size, map_candidates
 from ope_jax.core.checks import check_confidence, check_count, check_gamma
 from ope_jax.core.endings import Endings
 from ope_jax.core.episodes import Episodes
@@ -25,7 +26,6 @@ from ope_jax.estimators.plan import Plan, given_inputs
 from ope_jax.estimators.reduction import ROWS, Reducer, Sums, Totals, episode_count
 from ope_jax.estimators.registry import NEEDS, choose_estimators, require_inputs
 from ope_jax.inference.estimates import Estimates, Reduced, conclude
-from ope_jax.pure.candidate_loop import group_size, map_candidates
 from ope_jax.pure.estimate import essentials, padded_log
 from ope_jax.pure.gram import TINY, Summary, add_batch, merge_summaries
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ope_jax.core.findings import Verdict
 from ope_jax.inference.selection import Selection
 from ope_jax.report.wording import baseline
 
@@ -27,7 +28,18 @@ def _reason(passed: bool, selection: Selection, k: int) -> str:
     evidence, margin = selection.evidence, selection.evidence.question.margin
     name, base, metric = evidence.names[k], baseline(evidence), evidence.origin.reward or "the reward"
     if not selection.compared[k]:
-        return f"On {metric}, the log cannot compare {name} with {base}."
+        at = k if not selection.judged[k] or evidence.question.against is None else evidence.question.against
+        needs, verdict = (
+            set(selection.rests_on[at]) - set(evidence.assumed),
+            Verdict(int(selection.verdicts[at])),
+        )
+        why = (
+            f"rests on {' and '.join(sorted(needs))}"
+            if needs and verdict <= Verdict.CAUTION
+            else f"is {verdict}"
+        )
+        why = "" if selection.judged[at] else f": the estimate for {evidence.names[at]} {why}"
+        return f"On {metric}, the log cannot compare {name} with {base}{why}."
     claim = f"better than {base}" + f" by more than {margin:g}" * (margin > 0)
     claim = f"no more than {-margin:g} worse than {base}" if margin < 0 else claim
     least = selection.joint_gains.lower[k]

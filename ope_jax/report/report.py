@@ -62,6 +62,7 @@ class Report:
 
     def part(self, metric: str | None = None, segment: object = None) -> "Report":
         """The report on one metric, by default the first, in one segment or the whole log."""
+        segment = "/".join(map(str, segment)) if isinstance(segment, tuple) else segment
         parts = [each.evidence for each in self._parts] or [self.evidence]
         for what, field, wanted in ("metric", "reward", metric), ("segment", "segment", segment):
             known = dict.fromkeys(filter(None, (getattr(each.origin, field) for each in parts)))

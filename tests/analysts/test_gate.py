@@ -185,3 +185,16 @@ def test_the_weekly_job_is_one_command(tmp_path, capsys):
 def test_a_row_with_no_segment_is_named():
     with pytest.raises(ope.InputError, match=r"country is empty at row 3.*every row needs a segment"):
         ope.evaluate(coupons(4).assign(country=["a", "b", None, "a"]), by="country")
+
+
+def test_a_guardrail_with_no_events_passes_once_its_bounds_are_given():
+    gate = {
+        "metrics": ["reward", "churn"],
+        "minimize": "churn",
+        "require": "young",
+        "margin": {"churn": -0.01},
+    }
+    frame = coupons().assign(churn=0)
+    assert "the estimate for young is unreliable" in ope.evaluate(frame, **gate).to_dict()["gate"]["reason"]
+    assert ope.evaluate(frame, reward_bounds=(0, 1), **gate).passed
+    assert not ope.evaluate(frame, reward_bounds=(0, 100), **gate).passed

@@ -179,3 +179,55 @@ def test_estimated_propensities_name_the_features_used_and_left_out():
     report = ope.evaluate(frame).to_dict()
     assert any("estimated from state. Left out: age, churn" in note for note in report["notes"])
     assert report["selection"]["recommended"] is None
+
+
+def test_rows_and_files_outside_the_window_may_be_incomplete(tmp_path):
+    frame = coupons().assign(reward=lambda x: x.reward.where(x.time < "2026-03-20"))
+    frame[:1000].drop(columns="choice_old").to_csv(tmp_path / "1.csv", index=False)
+    frame[1000:].assign(choice_old=frame.choice_old[2000:]).to_parquet(tmp_path / "2.parquet")
+    window = {"until": "2026-03-20", "last": "7d"}
+    assert (
+        len(ope.read(tmp_path, **window).ids)
+        == sum(len(x.ids) for x in ope.stream(tmp_path, batch_rows=700, **window))
+        == 1400
+    )
+    with pytest.raises(ope.InputError, match="reward is nan at row 2,801"):
+        ope.read(tmp_path, last="7d")
+    assert "the window moves" in str(ope.evaluate(tmp_path, anytime=True, **window))
+
+
+@pytest.mark.parametrize("actions", [(False, True), (0.0, 0.15), (1000, 4006381333931)])
+def test_flags_amounts_and_ids_as_actions_give_one_result_from_a_frame_and_a_file(actions, tmp_path):
+    frame = coupons().drop(columns="choice_old")
+    expected = by_name(ope.evaluate(frame))["young"]
+    for name in "action", "choice_young":
+        frame[name] = np.where(frame[name] == "coupon", *actions[::-1])
+    frame.assign(action=frame.action * 1).to_csv(tmp_path / "a.csv", index=False)
+    for source in frame, tmp_path / "a.csv":
+        found = by_name(ope.evaluate(source))["young"]
+        assert found["estimator"] == "wdr" and found["value"] == pytest.approx(expected["value"], abs=0.004)
+
+
+def test_a_confounder_is_never_lost_among_categories(tmp_path):
+    rng = np.random.default_rng(0)
+    seconds = rng.integers(-1000, 1000, 6000) * 1000
+    frame = pd.DataFrame(
+        {"obs_tenure": pd.to_timedelta(seconds, "s"), "obs_x": rng.random(6000), "reward": 1.0}
+    )
+    frame["action"] = rng.random(6000) < np.where(seconds > 0, 0.8, 0.2)
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    for source in frame, tmp_path / "a.csv":
+        np.testing.assert_array_equal(ope.read(source).steps.observations[:, 0], seconds)
+    with pytest.raises(ope.InputError, match="The actions depend on obs_tenure"):
+        ope.read(frame.assign(obs_tenure=[f"shop {x}" for x in seconds]))
+    assert ope.read(frame.assign(obs_tenure=[f"shop {x}" for x in rng.permutation(seconds)])).notes
+
+
+def test_exact_propensities_in_a_huge_catalogue_are_not_refuted():
+    rng = np.random.default_rng(0)
+    items = np.where(rng.random(6000) < 0.3, 7, rng.integers(0, 10**6, 6000))
+    table = {"action": items, "behavior_prob": 0.7e-6 + 0.3 * (items == 7), "choice_top": 0 * items + 7}
+    found = by_name(ope.evaluate(table | {"reward": rng.random(6000) < np.where(items == 7, 0.4, 0.1)}))[
+        "top"
+    ]
+    assert found["verdict"] == "reliable" and holds(found, 0.4)

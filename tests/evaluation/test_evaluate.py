@@ -106,7 +106,7 @@ def test_fitted_models_agree_in_memory_in_chunks_and_streamed(world, monkeypatch
     whole = ope.evaluate(episodes, candidates, gamma=0.9).evidence.estimates
     parts = [jax.tree.map(lambda x, i=i: x[i : i + 250], episodes) for i in (0, 250, 500)]
     assert_same(ope.evaluate(parts, candidates, gamma=0.9).evidence.estimates, whole, 1e-6)
-    monkeypatch.setattr(budgets, "SCORED_CELLS", 2000)
+    monkeypatch.setattr(budgets, "CPU", budgets.CPU._replace(scored_cells=2000))
     monkeypatch.setattr(budgets, "KEPT_SCORE_BYTES", 0)
     assert_same(ope.evaluate(episodes, candidates, gamma=0.9).evidence.estimates, whole, 1e-6)
     monkeypatch.setattr(budgets, "SAMPLE_STEPS", 1000)

@@ -131,7 +131,8 @@ def test_betting_from_histograms_is_the_exact_bound_or_just_below(seed, count, s
 
 def test_bounds_allow_for_a_loss_that_the_log_never_shows():
     found = first(*bandit(0, 200, low=-1.0), reward_bounds=(-1000, -1))
-    assert found["verdict"] == "unreliable" and "Every logged return is -1" in found["reasons"][0]
+    assert found["verdict"] == "caution" and "Every logged return is -1" in found["reasons"][0]
+    assert found["lower"] < -1 - 999 * 3 / 200
     assert found["guaranteed"]["lower"] < -1 - 999 * 3 / 200  # the rule of three
 
 

@@ -103,7 +103,7 @@ def test_logs_are_taken_in_float64_and_zero_stays_zero():
 
 def test_rows_without_episodes_are_episodes_and_it_is_said():
     log = ope.read(BANDIT)
-    assert list(log.steps.lengths) == [1, 1, 1] and "each row is an episode" in log.notes[0]
+    assert list(log.steps.lengths) == [1, 1, 1] and "each row is a decision" in log.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -233,7 +233,7 @@ def test_a_near_miss_never_switches_to_estimated_propensities(name):
         (STEPS | {"done": [0, 0, 1], "terminated": [0, 1, 0]}, "done is False at row 2.*contradicts"),
         (STEPS | {"row_weight": [1, 2, 1]}, "same throughout an episode"),
         (STEPS | {"row_weight": [0, 0, 1]}, "positive"),
-        (STEPS | {"obs_a": [1, 2, np.nan]}, "obs_a is nan at row 3"),
+        (STEPS | {"obs_a": [1, 2, np.inf]}, "obs_a is inf at row 3"),
         (STEPS | {"Reward": [1, 2, 3]}, "2 columns named"),
         (without(STEPS, "reward") | {"rewrad": [1, 2, 3]}, "no column 'reward', but there is 'rewrad'"),
         (without(STEPS, "episode") | {"epsiode": [1, 1, 2]}, "no column 'episode', but there is 'epsiode'"),

@@ -15,7 +15,6 @@ from ope_jax.candidates.action_basis import ActionBasis
 from ope_jax.core import budgets
 from ope_jax.core.steps import pack
 from ope_jax.models.features import StateCoder, time_features
-from ope_jax.models.networks import trainer
 from ope_jax.models.returns import to_go
 from ope_jax.worlds.catalog import random_mdp, random_policy
 from ope_jax.worlds.linear import linear_policies, linear_world
@@ -110,11 +109,10 @@ def test_a_fit_repeats_exactly_and_a_warm_start_is_shorter_and_compiles_nothing(
     episodes, later = (coin_log([0, 1], [[0, 0], [1, 10]], count) for count in (64, 90))
     first = ope.fit_q(episodes, TWO, gamma=0.9)
     kept = jax.tree.map(np.array, first.fitted.params)
-    compiled = trainer._round.compiled()._cache_size()
-    warm = ope.fit_q(later, policies([0.6, 0.4], [0.1, 0.9]), gamma=0.9, start=first)
+    with jax.no_tracing():
+        warm = ope.fit_q(later, policies([0.6, 0.4], [0.1, 0.9]), gamma=0.9, start=first)
     assert warm.values == pytest.approx([0.9 * 4.6, 0.9 * 9.1], rel=0.01)
     assert warm.convergence["updates"][-1] < first.convergence["updates"][-1]
-    assert trainer._round.compiled()._cache_size() == compiled
     jax.tree.map(np.testing.assert_array_equal, kept, first.fitted.params)
     assert (ope.fit_q(episodes, TWO, gamma=0.9).values == first.values).all()
 

@@ -30,6 +30,8 @@ class Grouped:
     @property
     def place(self) -> Place:
         def name(row: int) -> str:
+            if not self.rows.keys() & {"episode", "step", "truncated"}:
+                return f"row {self.ids[row] + 1:,} of those used"
             episode = np.searchsorted(self.starts, row, "right") - 1
             step = self.rows["step"][row] if "step" in self.rows else row - self.starts[episode]
             return f"episode {label(self.ids[episode])}, step {step}"

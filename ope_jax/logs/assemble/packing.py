@@ -24,7 +24,8 @@ from ope_jax.logs.formats.sources import path_of
 from ope_jax.logs.formats.values import Text, Values, comparable, spelt_out
 from ope_jax.logs.log import Log
 from ope_jax.logs.schema.actions import by_action, encode_actions, encode_choices, in_order
-from ope_jax.logs.schema.observations import encode_observations
+from ope_jax.logs.schema.observations import encode_observations, require_no_lost_confounder
+from ope_jax.logs.schema.period import spell
 from ope_jax.logs.schema.profile import logits_to_logp
 from ope_jax.logs.schema.rows import Rows, size, take
 from ope_jax.logs.schema.schema import Schema
@@ -46,8 +47,6 @@ class Packer:
     late: Count = field(default_factory=Count)
     unfinished: Count = field(default_factory=Count)
     drift: Drift = field(default_factory=Drift)
-    times: tuple[float, float] = np.inf, -np.inf  # of the first and the last episode that were kept
-    outside: int = 0  # episodes that the window on time leaves out
 
     def pack(self, rows: Rows) -> Log | None:
         """`rows` hold whole episodes. None if all of them are left out."""
@@ -55,8 +54,8 @@ class Packer:
         self.episodes += len(grouped.starts)
         self.steps += size(grouped.rows)
         self.closing += size(rows) - size(grouped.rows)
-        if np.isfinite(self.schema.period[:2]).any():
-            grouped = self._within_period(grouped)
+        if self.schema.period:
+            grouped = grouped.keep(self.schema.period.holds(grouped.rows["time"][grouped.starts]))
         late = np.zeros(len(grouped.starts), bool)
         if "step" in rows:
             late = grouped.rows["step"][grouped.starts] != self.schema.first_step
@@ -83,21 +82,11 @@ class Packer:
             self.schema.options.staying or any(role.startswith("choice:") for role in rows),
         )
 
-    def _within_period(self, grouped: Grouped) -> Grouped:
-        time = grouped.rows["time"][grouped.starts]
-        kept = self.schema.period.holds(time)
-        self.outside += int(np.count_nonzero(~kept))
-        self.times = (
-            time[kept].astype(float).min(initial=self.times[0]),
-            time[kept].astype(float).max(initial=self.times[1]),
-        )
-        return grouped.keep(kept)
-
     @property
     def _span(self) -> tuple[float, float] | None:
         """The times that the kept episodes may have, if the log has any."""
-        (first, last), period = self.schema.times, self.schema.period
-        first, last = max(float(first), period.since), min(float(last), period.until)
+        (first, last), (since, until, _) = self.schema.times, self.schema.period or (-np.inf, np.inf, None)
+        first, last = max(float(first), since), min(float(last), until)
         return (first, last) if first < last else None
 
     def _watch(self, steps: Steps, grouped: Grouped) -> None:
@@ -110,7 +99,7 @@ class Packer:
 
     def _spell(self, position: float) -> str:
         if span := self._span:
-            return "about " + self.schema.period.spell(span[0] + position * (span[1] - span[0]))
+            return "about " + spell(span[0] + position * (span[1] - span[0]))
         return f"about step {int(position * self.schema.rows):,} of the log"
 
     def _origin(self) -> Origin:
@@ -123,6 +112,7 @@ class Packer:
             space.columns[0].categories if space.states else (),
             self.schema.actions.labels,
             "/".join(layout.parts["segment"].columns) if "segment" in layout.parts else None,
+            moving=self.schema.options.last is not None,
         )
 
     def close(self, last: Log | None) -> Log:
@@ -130,13 +120,12 @@ class Packer:
         notes = [
             f"{self.closing:,} rows have no action and close their episode: their reward counts for its last step."
         ] * bool(self.closing)
-        if np.isfinite((period := self.schema.period)[:2]).any():
-            if self.outside == self.episodes:
-                logged = " to ".join(map(period.spell, self.schema.times))
-                raise InputError(f"Nothing lies in the window of time: the log runs from {logged}.")
-            kept = " to ".join(map(period.spell, self.times))
+        if period := self.schema.period:
+            if not (self.packed or self.late.episodes):
+                raise period.empty()
+            first, end = self._span or self.schema.times
             notes.append(
-                f"The window keeps {self.episodes - self.outside:,} of {self.episodes:,}, from {kept}."
+                f"The window runs from {spell(first)} to {spell(end)}; the log ends at {spell(period.logged[1])}."
             )
         notes += self.drift.notes(self.schema.layout.parts["reward"].columns[0], self._spell)
         if self.late.episodes:
@@ -181,6 +170,8 @@ class Packer:
             self.unfinished.add(grouped, ~fields["terminated"] & ~cut, grouped.lasts)
         if "observation/0" in rows:
             fields["observations"], _ = encode_observations(rows, "observation", schema.observations)
+            if not schema.propensities and schema.actions.discrete and "logger" not in rows:
+                require_no_lost_confounder(rows, grouped.starts, fields["actions"], schema.observations)
         if "next_observation/0" in rows:
             final, empty = encode_observations(
                 take(rows, grouped.lasts), "next_observation", schema.observations

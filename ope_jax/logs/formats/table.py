@@ -106,7 +106,9 @@ def _as_column(name: str, values: Any) -> np.ndarray:
         raise InputError(f"Column {name!r} holds lists of different lengths.") from None
     if array.ndim == 0:
         raise InputError(f"Column {name!r} is one value; expected one for each row.")
-    if array.dtype.kind in "SUTm":
+    if array.dtype.kind == "m":
+        array = array / np.timedelta64(1, "s")
+    if array.dtype.kind in "SUT":
         array = array.astype(str).astype(object)
     if np.ma.is_masked(values):
         return filled(values)
@@ -119,6 +121,8 @@ def _from_pandas(series: Any) -> np.ndarray:
         return series.to_numpy()
     if str(series.dtype).startswith("period"):
         series = series.dt.to_timestamp()
+    if series.dtype.kind == "m":
+        return series.to_numpy("timedelta64[ns]")
     if series.dtype.kind == "M":
         return series.to_numpy("datetime64[ns]")
     empty = np.asarray(series.isna())

@@ -23,7 +23,7 @@ from ope_jax.logs.formats.values import (
 )
 from ope_jax.logs.options import MAX_ACTIONS, Options
 from ope_jax.logs.schema.layout import Layout
-from ope_jax.logs.schema.profile import MAX_LABELS, Profile, Seen, stems
+from ope_jax.logs.schema.profile import FEW, MAX_LABELS, Profile, Seen, stems
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,15 @@ def find_actions(profile: Profile, layout: Layout, options: Options) -> ActionSp
     headed = [layout.parts[role].labels for role in layout.distributions if layout.parts[role].labels]
     widths = {role: profile.shapes[role][0] for role in layout.distributions}
     labels: tuple[str, ...] = ()
+    # Choices among a few amounts, or a few large ids, are of labels. The amounts' propensities are no densities.
+    choosing = any(role.startswith("choice:") for role in layout.parts) and not (
+        declared or widths or options.continuous
+    )
+    few = choosing and 0 < len(profile.amounts) <= min(FEW, profile.rows / 10) and not profile.above_one
     if isinstance(declared, (list, tuple)):
         labels = tuple(map(label, declared))
+    elif few and (not seen.whole or seen.high >= FEW):
+        labels = in_order(map(label, profile.amounts))
     elif options.continuous or not (seen.whole or seen.text or headed or declared):
         if seen.text or widths:
             cause = "it holds text" if seen.text else f"{layout.title(next(iter(widths)))} lists actions"
@@ -134,7 +141,7 @@ def positions(texts: Sequence[str], labels: Sequence[str]) -> np.ndarray:
     """The place of each text among `labels`, or -1. Case and spelling count only if they must."""
 
     def loosely(text: str) -> Any:
-        return float(text) if is_number(text) else key(text)
+        return float(text) if is_number(text) else {"false": 0.0, "true": 1.0}.get(key(text), key(text))
 
     exact = {text: i for i, text in enumerate(labels)}
     if all(text in exact for text in texts):

@@ -1,4 +1,4 @@
-"""An observation column's cells as they come: numbers or labels, some of them empty, or dates."""
+"""An observation column's cells as they come: numbers or labels, some of them empty, dates or durations."""
 
 import re
 
@@ -11,6 +11,9 @@ from ope_jax.logs.formats.values import Text, Values
 
 BLANKS = ("", "n/a", "na", "nan", "null", "-", "?")  # among numbers or dates
 DAY = 86_400
+DURATION = re.compile(
+    r"(?:(-?[0-9]+) days?,? ?)?(?:\+?([0-9]+):([0-9]{2}):([0-9]{2}(?:\.[0-9]+)?))?"
+)  # or time of day
 
 
 def feature_cells(cells: np.ndarray, name: str, place: Place, following: bool) -> Values:
@@ -34,11 +37,20 @@ def _from_text(text: Text, name: str, place: Place, following: bool) -> Values:
         seconds = parse_times(text.labels)
         if np.isfinite(seconds[~blank]).all():
             return _calendar(seconds)[text.codes]
+    if len(filled) and all(map(DURATION.fullmatch, filled)):
+        return np.array([np.nan if so else _seconds(x) for x, so in zip(text.labels, blank, strict=True)])[
+            text.codes
+        ]
     if following:
         return text
     if blank.any() and len(filled) and all(map(values.is_number, filled)):
         return np.where(blank, "nan", text.labels).astype(float)[text.codes]
     return text if (text.labels == "").any() else values.numbers_or_text(text, name, place)
+
+
+def _seconds(duration: str) -> float:
+    parts = DURATION.findall(duration)[0]
+    return sum(float(part or 0) * unit for part, unit in zip(parts, (DAY, 3600, 60, 1), strict=True))
 
 
 def _calendar(seconds: np.ndarray) -> np.ndarray:

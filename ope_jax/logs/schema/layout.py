@@ -80,7 +80,7 @@ def find_layout(columns: Sequence[str], chosen: Mapping[str, Any]) -> Layout:
             found = _per_action(role, left) if role in PER_ACTION else None
             for family in patterns:
                 matches = tuple(
-                    c for pattern in family.split() for c in _match(pattern, left, role in GROUPS)
+                    c for pattern in family.split() for c in matching(pattern, left, role in GROUPS)
                 )
                 found = found or (RoleColumns(matches) if matches else None)
             if found:
@@ -102,7 +102,7 @@ def _role(name: str) -> str:
     )
 
 
-def _match(pattern: str, columns: Sequence[str], many: bool) -> list[str]:
+def matching(pattern: str, columns: Sequence[str], many: bool) -> list[str]:
     """The column of that name, or else the fields nested in it or the columns that fit it as a pattern."""
     wanted = key(pattern)
     exact = [c for c in columns if c == pattern] or [c for c in columns if key(c) == wanted]
@@ -117,7 +117,9 @@ def _chosen_part(role: str, patterns: Sequence[str], columns: Sequence[str]) -> 
     per_action = role in PER_ACTION or role.startswith("probs:")
     found: list[str] = []
     for pattern in patterns:
-        matches = [pattern] if pattern in columns else _match(pattern, columns, per_action or role in GROUPS)
+        matches = (
+            [pattern] if pattern in columns else matching(pattern, columns, per_action or role in GROUPS)
+        )
         if not matches:
             raise InputError(f"There is no column {pattern!r}: {suggest(pattern, columns[:200])}")
         found += matches
@@ -193,6 +195,14 @@ def _check(layout: Layout, columns: Sequence[str]) -> None:
             and role not in layout.distributions
         ):
             raise InputError(f"{role.replace(':', '_')} is one column, not {layout.title(role)}.")
+    outcomes = {
+        column
+        for role in ("action", "reward")
+        if role in layout.parts
+        for column in layout.parts[role].columns
+    }
+    for column in outcomes.intersection(layout.parts["segment"].columns if "segment" in layout.parts else ()):
+        raise InputError(f"by is {column!r}, but a segment must be known before the action is taken.")
     check_near_misses({*layout.parts, *layout.declined}, layout.unused, columns)
     choices = [role for role in layout.parts if role.startswith("choice:")]
     if (about := layout.distributions + choices) and "action" not in layout.parts:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ope_jax.core.errors import InputError
 from ope_jax.logs.formats.values import Text, Values, as_text, is_number
 from ope_jax.logs.schema.actions import in_order, positions, vocabulary
 from ope_jax.logs.schema.layout import Layout
@@ -11,6 +12,7 @@ from ope_jax.logs.schema.profile import Profile
 from ope_jax.logs.schema.rows import Rows
 
 MAX_CATEGORIES, COMMONEST = 1000, 128  # past the first, only so many get a one-hot code
+ALARM = 5.0  # standard errors
 MAX_NAMED = 1000  # numbers in one column
 
 
@@ -96,3 +98,26 @@ def _block(column: Values, coding: Coding, states: bool) -> np.ndarray:
     block = codes.astype(np.float32) if states else np.eye(len(coding.categories), dtype=np.float32)[codes]
     block[codes < 0] = 0 if coding.rare else np.nan
     return block
+
+
+def require_no_lost_confounder(
+    rows: Rows, starts: np.ndarray, actions: np.ndarray, space: ObservationSpace
+) -> None:
+    """Models take rare labels as one. If the logger told them apart, its estimated propensities would be wrong."""
+    for i, each in enumerate(space.columns):
+        if not each.rare:
+            continue
+        text = as_text(rows[f"observation/{i}"])[starts]
+        rare = ~np.isin(text.labels, each.categories)[text.codes]
+        codes, taken = text.codes[rare].astype(np.int64), actions[starts[rare]].reshape(rare.sum(), -1)[:, 0]
+        # Among pairs of episodes with one label, those with one action too; and how many chance would give.
+        pairs, alike = (
+            (n * (n - 1)).sum() / 2
+            for n in (np.unique(x, return_counts=True)[1] for x in (codes, codes << 32 | taken))
+        )
+        chance = ((np.bincount(taken) / max(len(taken), 1)) ** 2).sum()
+        if alike - chance * pairs > ALARM * np.sqrt(pairs * chance * (1 - chance)) + 1:
+            raise InputError(
+                f"The actions depend on {each.name}, which has too many categories to estimate propensities from. "
+                f"Group them into at most {MAX_CATEGORIES:,}, describe them by numbers, or log the propensities."
+            )

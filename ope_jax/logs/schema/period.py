@@ -18,21 +18,26 @@ class Period(NamedTuple):
 
     since: float
     until: float
-    dated: bool
+    logged: tuple[float, float]  # the log's earliest and latest times
 
     def holds(self, time: np.ndarray) -> np.ndarray:
         return (time >= self.since) & (time < self.until)
 
-    def spell(self, time: float) -> str:
-        return (
-            str(np.datetime64(int(time), "s")).replace("T", " ").removesuffix(" 00:00:00")
-            if self.dated
-            else f"{time:.15g}"
+    def empty(self) -> InputError:
+        return InputError(
+            f"Nothing lies in the window of time: the log runs from {' to '.join(map(spell, self.logged))}."
         )
 
 
+def spell(time: float) -> str:
+    if DATED[0] < time < DATED[1]:
+        return str(np.datetime64(int(time), "s")).replace("T", " ").removesuffix(" 00:00:00")
+    return f"{time:.15g}"
+
+
 def find_period(options: Options, logged: tuple[float, float]) -> Period:
-    """`logged` are the log's earliest and latest times."""
+    if not np.isfinite(logged).all():
+        return Period(-np.inf, np.inf, logged)
     dated = DATED[0] < logged[1] < DATED[1]
     since = -np.inf if options.since is None else _moment("since", options.since, dated)
     until = np.inf if options.until is None else _moment("until", options.until, dated)
@@ -41,7 +46,7 @@ def find_period(options: Options, logged: tuple[float, float]) -> Period:
             raise InputError("since and last both say where the window starts. Give one.")
         span = _span(str(options.last), dated)
         since = until - span if np.isfinite(until) else np.nextafter(float(logged[1]) - span, np.inf)
-    return Period(since, until, dated)
+    return Period(since, until, logged)
 
 
 def _moment(option: str, value: Any, dated: bool) -> float:

@@ -14,6 +14,7 @@ from ope_jax.logs.schema.rows import Rows, is_log_probability, is_probability, s
 from ope_jax.logs.schema.seams import Seams
 
 MAX_LABELS = 2**20
+FEW = 256  # actions
 
 
 @dataclass
@@ -73,6 +74,7 @@ class Profile:
     cells: dict[str, Cells] = field(default_factory=lambda: defaultdict(Cells))
     times: tuple[float, float] = np.inf, -np.inf  # the earliest and the latest; NaN if some cell holds none
     fractions: set[str] = field(default_factory=set)  # the probabilities that are not all 0 or 1
+    amounts: set[float] = field(default_factory=set)  # numeric actions, until there are more than a few
     first_step: float = np.inf
     certain: int = 0  # rows whose propensity is exactly 1
     above_one: str = ""  # the refusal to give if the actions prove to be discrete
@@ -91,7 +93,10 @@ class Profile:
                 self._add_probabilities(role, column, layout.title(role), place, source)
         self._add_observations(rows)
         if "action" in rows:
-            self.seen["action"].add(rows["action"])
+            self.seen["action"].add(actions := rows["action"])
+            choosing = any(role.startswith("choice:") for role in rows) and len(self.amounts) <= FEW
+            if choosing and not isinstance(actions, Text) and actions.ndim == 1:
+                self.amounts.update(np.unique(actions)[: FEW + 1])
         if "time" in rows:
             self.times = (
                 np.minimum(self.times[0], rows["time"].min()),

@@ -10,7 +10,7 @@ from ope_jax.logs.schema.actions import ActionSpace, find_actions, look_alikes
 from ope_jax.logs.schema.layout import Layout
 from ope_jax.logs.schema.names import ENDS, how_to_map
 from ope_jax.logs.schema.observations import ObservationSpace, find_observations
-from ope_jax.logs.schema.period import Period, find_period
+from ope_jax.logs.schema.period import Period
 from ope_jax.logs.schema.profile import Profile
 from ope_jax.logs.schema.seams import Seams
 
@@ -28,14 +28,16 @@ class Schema:
     notes: tuple[str, ...]
     rows: int
     times: tuple[float, float]  # the earliest and the latest, if they are finite
-    period: Period
+    period: Period | None
 
     @property
     def names(self) -> tuple[str, ...]:
         return (*self.layout.candidates, *self.options.baselines)
 
 
-def make_schema(profile: Profile, layout: Layout, options: Options, notes: tuple[str, ...]) -> Schema:
+def make_schema(
+    profile: Profile, layout: Layout, options: Options, notes: tuple[str, ...], period: Period | None
+) -> Schema:
     parts = layout.parts
     profile.seams.check(layout)
     actions = find_actions(profile, layout, options)
@@ -97,7 +99,7 @@ def make_schema(profile: Profile, layout: Layout, options: Options, notes: tuple
         (*notes, *found),
         profile.rows,
         profile.times,
-        find_period(options, profile.times),
+        period,
     )
 
 

@@ -75,7 +75,8 @@ def _call(model: Any, method: str, x: np.ndarray, *more: Any, **named: Any) -> A
         return getattr(model, method)(x, *more, **named)
     except Exception as error:
         raise InputError(
-            f"{type(model).__name__}.{method} failed on a NumPy array of shape {x.shape}: {error}"
+            f"{type(model).__name__}.{method} failed on a NumPy array of shape {x.shape}: {error} (The columns come "
+            "encoded as numbers, with no names or empty cells, so a pipeline needs no step for that.)"
         ) from error
 
 
