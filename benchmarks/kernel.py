@@ -1,13 +1,14 @@
 """`estimate` beside the plain `jit(vmap(cumsum))`. Shapes may be given, as in 32x10000x100."""
 
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import ope_jax as ope
-from benchmarks.timing import best, header, row
+from benchmarks.timing import best, header, once, row
 
 GAMMA = 0.99
 SEVEN = ("is", "wis", "pdis", "wpdis", "dm", "dr", "wdr")
@@ -22,6 +23,7 @@ GRID = [
 ]
 # Where the kernel gains least: very narrow rows, few candidates on a large log, one step, a tiny job.
 EDGES = [(500, 5_003, 10), (8, 2_000, 1_000), (4, 100_003, 60), (64, 100_003, 1), (8, 500, 20)]
+SHORT = [(5, 1_000_003, 1), (40, 50_021, 2), (23, 80_000, 3), (100, 10_007, 5), (9, 40_009, 17)]
 
 
 def make_log(count, episodes, horizon, seed=0):
@@ -70,22 +72,15 @@ def stacked(estimates):
 
 def compare(shape):
     log = jax.device_put(make_log(*shape))
-    cold, ours = best(lambda: ope.estimate(*log, gamma=GAMMA), 9)
-    _, theirs = best(lambda: plain(*log))
-    ours = min(ours, best(lambda: ope.estimate(*log, gamma=GAMMA), 9)[1])
-    np.testing.assert_allclose(stacked(ope.estimate(*log, gamma=GAMMA)), plain(*log), rtol=1e-3, atol=1e-3)
-    scratch = jax.jit(lambda *x: ope.estimate(*x, gamma=GAMMA)).lower(*log).compile().memory_analysis()
-    cells = (
-        " x ".join(f"{n:,}" for n in shape),
-        1e3 * theirs,
-        1e3 * ours,
-        f"{theirs / ours:.1f}x",
-        cold - ours,
-    )
-    row(*cells, scratch.temp_size_in_bytes / 1e6)
+    calls = partial(ope.estimate, *log, gamma=GAMMA), partial(plain, *log)
+    cold = once(calls[0])[0]
+    np.testing.assert_allclose(stacked(calls[0]()), calls[1](), rtol=1e-3, atol=1e-3)
+    # In turns, since the machine's speed drifts.
+    ours, theirs = np.min([[best(call, 2)[1] for call in calls] for _ in range(3)], 0)
+    row(" x ".join(f"{n:,}" for n in shape), 1e3 * theirs, 1e3 * ours, f"{theirs / ours:.1f}x", cold - ours)
 
 
 if __name__ == "__main__":
-    header("K x N x H", "plain, ms", "`estimate`, ms", "ratio", "compile, s", "scratch, MB")
-    for shape in [tuple(map(int, word.split("x"))) for word in sys.argv[1:]] or GRID + EDGES:
+    header("K x N x H", "plain, ms", "`estimate`, ms", "ratio", "compile, s")
+    for shape in [tuple(map(int, word.split("x"))) for word in sys.argv[1:]] or GRID + EDGES + SHORT:
         compare(shape)

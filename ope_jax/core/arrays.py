@@ -37,6 +37,15 @@ def constant(x: A) -> A:
     return jax.lax.stop_gradient(x) if type(x) not in _HOST and isinstance(x, jax.Array) else x
 
 
+@jax.custom_jvp
+def tangent_of(value: Array, twin: Array) -> Array:
+    """`value`, differentiated as its equal `twin`, which is otherwise never worked out."""
+    return value
+
+
+tangent_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+
+
 def divide(top: chex.Numeric, bottom: chex.Numeric) -> Any:
     """`top / bottom`, and 0 where `bottom` is 0, with finite gradients there."""
     xp = namespace(top, bottom)

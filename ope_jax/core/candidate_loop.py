@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ope_jax.core import budgets
-from ope_jax.core.arrays import Array, PyTree, constant, namespace
+from ope_jax.core.arrays import Array, PyTree, constant, namespace, tangent_of
 
 
 def group_size(cells: int) -> int:
@@ -46,8 +46,7 @@ def map_candidates(
     if group >= count > 1:
         return jax.vmap(function)(stacked)
     function = jax.checkpoint(function, prevent_cse=False)  # else a gradient stores every candidate's scratch
-    if group == 1 or count == 1:
-        return _loop(function, stacked, lanes)
+    group = min(group, count)
     # A round takes a few from each of some equal runs, so that candidates split over devices stay where they are.
     runs = math.gcd(group, count, jax.device_count())
     length, few = count // runs, group // runs
@@ -55,14 +54,25 @@ def map_candidates(
     few = few if jax.default_backend() == "cpu" else -(-length // rounds)  # even groups waste least
     starts = np.minimum(few * np.arange(rounds), length - few)  # the last may overlap the one before
     places = starts[:, None] + np.arange(few)
-    by_run = jax.tree.map(lambda x: x.reshape(runs, length, *x.shape[1:]), stacked)
+
+    def in_runs(x: Array) -> Array:
+        return x.reshape(runs, length, *x.shape[1:]) if runs > 1 else x
 
     def one_round(given: tuple[Array, PyTree]) -> PyTree:
         def pick(x: Array, twin: Array) -> Array:
-            found = _tangent_of(jax.lax.dynamic_slice_in_dim(constant(x), given[0], few, 1), twin)
-            return found.reshape(-1, *x.shape[2:])
+            found = jax.lax.dynamic_slice_in_dim(in_runs(constant(x)), given[0], few, int(runs > 1))
+            # A slice costs no copy, but its gradient would add an array for all candidates in every round.
+            return tangent_of(found.reshape(twin.shape), twin)
 
-        return jax.vmap(function)(jax.tree.map(pick, by_run, given[1]))
+        picked = jax.tree.map(pick, stacked, given[1])
+        if runs * few > 1:
+            return jax.vmap(function)(picked)
+        return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], picked)))
+
+    def in_rounds(x: Array) -> Array:
+        x = x.reshape(runs, length, *x.shape[1:])
+        x = x[:, places] if length % few else x.reshape(runs, rounds, few, *x.shape[2:])
+        return x.swapaxes(0, 1).reshape(rounds, runs * few, *x.shape[3:])
 
     def in_order(x: Array) -> Array:
         x = (
@@ -70,23 +80,10 @@ def map_candidates(
             .swapaxes(0, 1)
             .reshape(runs, rounds * few, *x.shape[2:])
         )
-        return x[:, np.unique(places, return_index=True)[1]].reshape(count, *x.shape[2:])
+        x = x[:, np.unique(places, return_index=True)[1]] if length % few else x
+        return x.reshape(count, *x.shape[2:])
 
-    twins = jax.tree.map(lambda x: x[:, places].swapaxes(0, 1), by_run)
-    return jax.tree.map(in_order, _loop(one_round, (starts, twins), lanes))
-
-
-@jax.custom_jvp
-def _tangent_of(value: Array, twin: Array) -> Array:
-    """`value`, differentiated as its equal `twin`, which is otherwise never made.
-
-    A slice costs no copy, but its gradient would add an array for all candidates in every round.
-    """
-    return value
-
-
-_tangent_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
-
-
-def _loop(function: Callable[[PyTree], PyTree], stacked: PyTree, lanes: int) -> PyTree:
-    return jax.lax.scan(lambda _, one: (None, function(one)), None, stacked, unroll=lanes)[1]
+    scanned = starts, jax.tree.map(in_rounds, stacked)
+    return jax.tree.map(
+        in_order, jax.lax.scan(lambda _, one: (None, one_round(one)), None, scanned, unroll=lanes)[1]
+    )

@@ -7,6 +7,7 @@ from ope_jax.estimators.block import View
 from ope_jax.estimators.doubly_robust import RESIDUAL
 from ope_jax.estimators.estimator import statistic
 from ope_jax.estimators.importance import LAST, MEAN_WEIGHT, RETURN, STEP
+from ope_jax.estimators.memory_layout import along, down
 from ope_jax.estimators.reduction import ROWS, Term, WeightedMean, Weights
 
 LOG_RATIO_CAP = 40.0  # keeps the sum finite; no log can balance a ratio this large anyway
@@ -14,7 +15,7 @@ LOG_RATIO_CAP = 40.0  # keeps the sum finite; no log can balance a ratio this la
 
 def _excess(view: View) -> Array:
     ratios = view.xp.exp(view.xp.minimum(view.log_ratio, LOG_RATIO_CAP))
-    return (ratios - 1) @ view.xp.ones_like(view.block.discounts)
+    return along(ratios - 1, view.xp.ones_like(view.block.discounts))
 
 
 # Each ratio has mean 1 less the candidate's chance of an action that is never logged. Single steps have far
@@ -35,8 +36,8 @@ def _residual_sum(view: View) -> Array:
     discounts = view.block.discounts
     if view.xp is not np:
         # With discounts of the candidate's own, XLA works a group's residuals out once rather than twice.
-        discounts = discounts + 0 * constant(view.log_weight.max(0)[0])
-    return view.residuals @ discounts
+        discounts = discounts + 0 * constant(down(view.log_weight, "max")[0])
+    return along(view.residuals, discounts)
 
 
 # Its standard error tells how much the residuals vary over the whole log.

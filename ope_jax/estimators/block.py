@@ -1,12 +1,13 @@
 """A block of episodes made ready for the kernel, and one candidate's view of it."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from ope_jax.candidates.scores import Scores
 from ope_jax.core.arrays import Array, log, namespace
 from ope_jax.core.errors import InputError
 from ope_jax.estimators.log_weights import INFINITE, ZERO, log_discounts, prefix_sum
+from ope_jax.estimators.memory_layout import along, by_step, lay
 
 
 class PaddedLog(NamedTuple):
@@ -30,20 +31,30 @@ class Block:
         self.rows = rows
         self.width = rows.rewards.shape[1]
         self.steps = xp.arange(self.width, dtype="int32")
-        self.rewards = xp.where(self.real, rows.rewards, 0)
+        self.lay = partial(lay, flipped=by_step(rows.rewards))
+        self.laid_rewards = xp.where(self.laid_real(), self.lay(rows.rewards), 0)
         self.discounts = xp.exp(log_discounts(rows.gamma, self.width))
-        self.returns = self.rewards @ self.discounts
+        self.returns = along(self.rewards, self.discounts) if self.width > 1 else self.rewards[:, 0]
         self.row_weights = xp.where(rows.lengths > 0, rows.weights, 0)
         self.log_row_weights = xp.maximum(log(self.row_weights), ZERO)
         if rows.behavior_logp is not None:
             # All of a step's log ratio but log pi, in one array: each costs a pass for every candidate.
             behavior = xp.where(self.real, xp.maximum(rows.behavior_logp, -INFINITE), 0)
-            self.log_ratio_offset = self.log_ratio_of_log() - behavior
+            self.laid_offset = self.lay(self.log_ratio_of_log() - behavior)
 
     @property
     def real(self) -> Array:
         """[N, H]. Not stored: a comparison fused into each use is cheaper than reading a mask."""
         return self.steps < self.rows.lengths[:, None]
+
+    @property
+    def rewards(self) -> Array:
+        """[N, H], 0 on padding."""
+        return self.lay(self.laid_rewards)
+
+    def laid_real(self, ahead: int = 0) -> Array:
+        """Whether the step so many `ahead` is real."""
+        return self.lay(self.steps[None] + ahead) < self.lay(self.rows.lengths[:, None])
 
     def total(self, values: Array) -> Array:
         """[..., N] summed over the rows, by their weights."""
@@ -84,9 +95,8 @@ class View:
     def log_weight(self) -> Array:
         """[N, >= H] log w_t, row weight included. An ended episode keeps its last weight."""
         xp, block = self.xp, self.block
-        return prefix_sum(
-            xp.maximum(xp.where(block.real, self.scores.logp, 0) + block.log_ratio_offset, ZERO)
-        )
+        logp = xp.where(block.laid_real(), block.lay(self.scores.logp), 0)
+        return prefix_sum(block.lay(xp.maximum(logp + block.laid_offset, ZERO)))
 
     @cached_property
     def rewards(self) -> Array:
@@ -100,7 +110,7 @@ class View:
     @cached_property
     def returns(self) -> Array:
         """[N] G."""
-        return self.block.returns if self.scores.v_end is None else self.rewards @ self.block.discounts
+        return self.block.returns if self.scores.v_end is None else along(self.rewards, self.block.discounts)
 
     @property
     def start_values(self) -> Array:
@@ -117,9 +127,11 @@ class View:
     def residuals(self) -> Array:
         """r_t + gamma V(s_t+1) - Q(s_t, a_t), with V = 0 after the end."""
         xp, block, rows = self.xp, self.block, self.block.rows
-        runs_on = block.steps + 1 < rows.lengths[:, None]
-        v_next = xp.where(runs_on, xp.pad(self._values[:, 1:], ((0, 0), (0, 1))), 0)
+        lay, following = block.lay, xp.pad(self._values[:, 1:], ((0, 0), (0, 1)))
+        v_next = xp.where(block.laid_real(1), lay(following), 0)
         if rows.logging_rate is not None:
             # A censored episode shows no next state, so the others stand in for it.
-            v_next = v_next / xp.roll(rows.logging_rate, -1)
-        return self.rewards + rows.gamma * v_next - xp.where(block.real, self.scores.q, 0)
+            v_next = v_next / lay(xp.roll(rows.logging_rate, -1)[None])
+        return lay(
+            lay(self.rewards) + rows.gamma * v_next - xp.where(block.laid_real(), lay(self.scores.q), 0)
+        )

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 
 from ope_jax.core.arrays import Array, namespace
+from ope_jax.estimators.memory_layout import by_step, in_rows
 
 # Infinities do not survive a matrix product, so two finite numbers stand in for them. Any sum that holds
 # ZERO is still an exact zero weight, and one INFINITE outweighs every ZERO in an episode.
@@ -32,8 +33,11 @@ def prefix_sum(x: Array) -> Array:
     if xp is np:
         return np.cumsum(x, 1)
     if width <= DIRECT_WIDTH:
-        if jax.default_backend() != "cpu":  # fused with what makes `x`, the product may fail to compile
-            return jax.lax.optimization_barrier(x) @ np.triu(np.ones((width, width), x.dtype))
+        ones = np.triu(np.ones((width, width), x.dtype))
+        if by_step(x):
+            return (ones.T @ x.T).T
+        if jax.default_backend() != "cpu":
+            return in_rows(x @ ones)
         return x @ np.triu(np.ones((width, width + -width % LANES), x.dtype))
     # Long rows are cut into chunks. Each chunk's first entry takes in the total of those before it.
     size = next((size for size in CHUNKS if width % size == 0), CHUNKS[0])

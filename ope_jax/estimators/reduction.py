@@ -11,11 +11,13 @@ from operator import add
 from typing import NamedTuple, TypeAlias
 
 import chex
+import jax
 import numpy as np
 
 from ope_jax.core.arrays import Array, constant, divide, namespace
 from ope_jax.estimators.block import View
 from ope_jax.estimators.log_weights import ZERO, log_discounts
+from ope_jax.estimators.memory_layout import along, down
 
 
 class Weights(NamedTuple):
@@ -84,8 +86,9 @@ ROWS = Weights("rows", lambda view: view.block.log_row_weights)
 class Reducer:
     """One candidate's shifted weights and weighted terms on one block, each computed once."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, shifts: dict[str, Array] | None = None) -> None:
         self.view, self.xp = view, view.xp
+        self._shifts = shifts or {}
         self._weights: dict[str, tuple[Array, Array]] = {}
         self._products: dict[tuple[str, str], Array] = {}
         self._influences: dict[tuple, tuple[Totals, Array]] = {}
@@ -93,20 +96,32 @@ class Reducer:
     def weights(self, weights: Weights) -> tuple[Array, Array]:
         """The shift [C], and the weights [N, >= C] with each column's largest at 1."""
         if weights.name not in self._weights:
-            log = weights.log(self.view)
+            log, lay = weights.log(self.view), self.view.block.lay
             log = log if weights.per_step else log[:, None]
             # The floor keeps a column of zero weights at zero.
-            shift = constant(self.xp.maximum(log.max(0), ZERO / 10))
-            self._weights[weights.name] = shift[: self.view.block.width], self.xp.exp(log - shift)
+            shift = self._shifts.setdefault(
+                weights.name, constant(self.xp.maximum(down(log, "max"), ZERO / 10))
+            )
+            self._weights[weights.name] = (
+                shift[: self.view.block.width],
+                lay(self.xp.exp(lay(log) - lay(shift[None]))),
+            )
         return self._weights[weights.name]
+
+    def for_next_pass(self) -> "Reducer":
+        """A GPU works the weights out again sooner than it could store and load them. The barrier makes it do so."""
+        if self.xp is np or jax.default_backend() == "cpu":
+            return self
+        return Reducer(self.view, jax.lax.optimization_barrier(self._shifts))
 
     def product(self, part: WeightedMean) -> Array:
         """[N, C] weight * term."""
         key = part.weights.name, part.term.name
         if key not in self._products:
             shift, weight = self.weights(part.weights)
-            term = part.term.values(self.view)
-            self._products[key] = weight[:, : len(shift)] * (term if part.weights.per_step else term[:, None])
+            term, lay = part.term.values(self.view), self.view.block.lay
+            term = term if part.weights.per_step else term[:, None]
+            self._products[key] = lay(lay(weight[:, : len(shift)]) * lay(term))
         return self._products[key]
 
     def totals(
@@ -114,24 +129,23 @@ class Reducer:
     ) -> Totals:
         """The first pass. With `counts` [B, N], of B resamples at once."""
 
-        def down(x: Array) -> Array:
-            # A product with ones would do, but it adds in sequence and loses float32 digits.
-            return x.sum(0) if counts is None else counts @ x
+        def summed(x: Array) -> Array:
+            return down(x) if counts is None else counts @ x
 
         totals: Totals = {}
 
         def sums_of(weights: Weights) -> Sums:
             if weights.name not in totals:
                 shift, weight = self.weights(weights)
-                square = down(self._squared(weight))[..., : len(shift)] if weights.name in squared else None
-                totals[weights.name] = Sums(shift, down(weight)[..., : len(shift)], {}, square)
+                square = summed(self._squared(weight))[..., : len(shift)] if weights.name in squared else None
+                totals[weights.name] = Sums(shift, summed(weight)[..., : len(shift)], {}, square)
             return totals[weights.name]
 
         sums_of(ROWS)
         for part in parts:
             terms = sums_of(part.weights).terms
             if part.term.name not in terms:
-                terms[part.term.name] = down(self.product(part))
+                terms[part.term.name] = summed(self.product(part))
         return totals
 
     def _squared(self, weight: Array) -> Array:
@@ -140,7 +154,8 @@ class Reducer:
             return weight * weight
         # Neither step changes a value. The minimum stops XLA from turning exp(x) * exp(x) into a second exp, and
         # the choice from fusing the product into a slow kind of sum.
-        return xp.where(weight == 0, 0, weight * xp.minimum(weight, 2))
+        weight = self.view.block.lay(weight)
+        return self.view.block.lay(xp.where(weight == 0, 0, weight * xp.minimum(weight, 2)))
 
     def influence(self, parts: Iterable[WeightedMean], totals: Totals) -> Array:
         """The second pass: [N] each episode's influence on the value, in units of exp(`log_scale`)."""
@@ -162,7 +177,7 @@ class Reducer:
         local = factor * xp.exp(
             (shift if whole == width else xp.pad(shift, (0, whole - width), mode="edge")) - sums.shift
         )
-        own = self.product(part) @ local[:width]
+        own = along(self.product(part), local[:width])
         if not part.normalised:
             value = (factor * sums.terms[part.term.name]).sum()
             return own - block.row_weights * divide(value, episode_count(totals))
@@ -170,7 +185,7 @@ class Reducer:
         if whole > width:
             expected = xp.concatenate([expected[: width - 1], expected[width - 1 :].sum(keepdims=True)])
         spare = weight.shape[1] - width
-        return own - weight @ (xp.pad(expected, (0, spare)) if spare else expected)
+        return own - along(weight, xp.pad(expected, (0, spare)) if spare else expected)
 
 
 def episode_count(totals: Totals) -> Array:

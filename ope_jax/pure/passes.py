@@ -11,6 +11,7 @@ from ope_jax.core.arrays import Array, constant, sum_by
 from ope_jax.estimators.block import Block
 from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.importance import LAST
+from ope_jax.estimators.memory_layout import UNROLLED, is_narrow
 from ope_jax.estimators.moments import Moments, moments
 from ope_jax.estimators.plan import Plan, component_values
 from ope_jax.estimators.reduction import Reducer, Totals
@@ -58,14 +59,20 @@ def last_pass(plan: Plan, reducer: Reducer, totals: Totals, shares: dict[str, Ar
         else reducer.influence(each.parts, totals)
         for each in plan.quantities
     }
-    by_unit = _by_unit(reducer.xp.stack(list(influence.values())), reducer.view.block)
+    block, terms = reducer.view.block, list(influence.values())
+    if is_narrow(block.rewards) and block.width <= UNROLLED and block.rows.clusters is None:
+        # A stack of them all would be larger than the scores.
+        spread = Moments(*map(reducer.xp.stack, zip(*map(moments, terms), strict=True)))
+    else:
+        spread = moments(_by_unit(reducer.xp.stack(terms), block))
     log_weight = LAST.log(reducer.view) if plan.weighted and plan.kept else None
-    return Spread(moments(by_unit), {name: influence[name] for name in plan.kept}, log_weight)
+    return Spread(spread, {name: influence[name] for name in plan.kept}, log_weight)
 
 
 def reduce_candidate(plan: Plan, reducer: Reducer) -> tuple[Totals, dict[str, Array], Spread]:
     """All passes at once, when the block is the whole log; they share the weights."""
     totals, block = first_pass(plan, reducer), reducer.view.block
+    reducer = reducer.for_next_pass()
     covariances = {
         name: covariance_of(_by_unit(x, block)) for name, x in blend_pass(plan, reducer, totals).items()
     }

@@ -1,0 +1,44 @@
+"""How [N, H] arrays lie in memory. Nothing here changes a value."""
+
+from functools import reduce
+from operator import add
+
+import jax
+import numpy as np
+from jax.experimental.layout import Layout, with_layout_constraint
+
+from ope_jax.core.arrays import Array, namespace
+
+NARROW, UNROLLED = 24, 8  # steps
+
+
+def is_narrow(x: Array) -> bool:
+    """Whether the work on each episode outweighs that on its steps, in compiled code."""
+    return namespace(x) is not np and x.shape[1] < NARROW
+
+
+def by_step(x: Array) -> bool:
+    """Short rows do not fill a CPU's vector registers, so there they are held as [H, N]."""
+    return is_narrow(x) and x.shape[1] > 1 and jax.default_backend() == "cpu"
+
+
+def lay(x: Array, flipped: bool) -> Array:
+    """From [N, H] to how it is held, or back. XLA cancels a transpose that undoes another."""
+    return x.T if flipped else x
+
+
+def down(x: Array, how: str = "sum") -> Array:
+    """[H] over the episodes. A product with ones would do for a sum, but adds in sequence and loses float32 digits."""
+    return getattr(x.T, how)(1) if by_step(x) else getattr(x, how)(0)
+
+
+def along(x: Array, factors: Array) -> Array:
+    """[N] `x @ factors`."""
+    if x.shape[1] == 1 or (is_narrow(x) and x.shape[1] <= UNROLLED and not by_step(x)):
+        return reduce(add, (x[:, step] * factors[step] for step in range(x.shape[1])))
+    return factors @ x.T if by_step(x) else x @ factors
+
+
+def in_rows(x: Array) -> Array:
+    """Left alone, XLA may choose to transpose the whole input for a GPU, and then fail to compile."""
+    return with_layout_constraint(x, Layout((0, 1)))
