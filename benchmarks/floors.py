@@ -51,9 +51,8 @@ def selection(shape=(1000, 3000, 30)):
     log = make_log(*shape)
     evidence = ope.evaluate(*log, gamma=GAMMA).evidence
     floor = kernel_seconds(*log)
-    influence = np.random.default_rng(0).normal(size=(shape[0] + 1, shape[1]))
-    seconds = best(lambda: (influence @ influence.T, selection_summary(Selection(evidence))))[1]
-    show("selection and its covariance, 1,000 x 3,000 x 30", seconds, "`estimate`", floor)
+    seconds = best(lambda: selection_summary(Selection(evidence)))[1]
+    show("selection, 1,000 x 3,000 x 30", seconds, "`estimate`", floor)
 
 
 def command():
@@ -76,9 +75,16 @@ def command():
 
 if __name__ == "__main__":
     header("what", "ms", "floor", "ms", "ratio", "first call, s")
-    command()
-    for shape in (32, 10_000, 100), (300, 2_003, 47), (17, 1_009, 1_013), (12, 61_001, 77):
+    for shape in (
+        (32, 10_000, 100),
+        (300, 2_003, 47),
+        (17, 1_009, 1_013),
+        (12, 61_001, 77),
+        (21, 30_011, 9),
+        (16, 500_003, 1),
+    ):
         against_kernel(" x ".join(f"{n:,}" for n in shape), *make_log(*shape))
     if os.environ.get("OPE_JAX_DATA"):
         sepsis()
     selection()
+    command()

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ope_jax.candidates.action_basis import ActionBasis
@@ -168,6 +169,18 @@ class Batch:
         size = self.block_size(basis)
         return blockwise(lambda _, at: self.choose(at, basis), [np.arange(length)], size, length, dtype)
 
+    def scored_in_place(self) -> "Batch":
+        """With the scores of networks left on the accelerator that ran them, where no model will read them."""
+        if self.annotated or not (self.candidates.compiled and budgets.device().resident):
+            return self
+        length, size = len(self.steps.rewards), self.block_size(None)
+        blocks = [
+            self.choose((start + np.arange(size)).clip(max=length - 1), None)
+            for start in range(0, length, size)
+        ]
+        found = jax.tree.map(lambda *x: jnp.concatenate(x, 1)[:, :length], *blocks)
+        return replace(self, annotated=self.scores_of(found))
+
     @property
     def score_type(self) -> np.dtype:
         return (
@@ -178,9 +191,11 @@ class Batch:
 
     def scores_of(self, choices: Choices) -> StepScores:
         # Gathering from a strided array would copy all of it for every tile.
-        logp, missed = np.ascontiguousarray(choices.logp), choices.uncovered
+        logp, missed = budgets.at_hand(choices.logp), jax.device_get(choices.uncovered)
         uncovered = None if missed is None else 1 - np.multiply.reduceat(1 - missed, self.steps.starts, 1)
-        return StepScores(logp, uncovered=uncovered)
+        return StepScores(
+            np.ascontiguousarray(logp) if isinstance(logp, np.ndarray) else logp, uncovered=uncovered
+        )
 
     @property
     def place(self) -> Place:

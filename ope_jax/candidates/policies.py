@@ -140,7 +140,7 @@ class Policies(Candidates):
         if not query.checked:
             return choices
         self.raise_failures(choices)
-        if np.isnan(np.asarray(choices.logp)).any():
+        if ((logp := budgets.at_hand(choices.logp)) != logp).any():
             ambiguous = np.asarray(_ambiguous(self, situations.observations))
             if ambiguous.any():
                 raise InputError(

@@ -9,8 +9,10 @@ import jax
 import numpy as np
 
 from ope_jax.candidates.interface import Candidates, Choices, Kind, Query, Reach, Situations
+from ope_jax.core import budgets
 from ope_jax.core.arrays import Array, namespace
 from ope_jax.core.checks import Place, is_discrete, require, require_log_probabilities, step_place
+from ope_jax.core.compiling import Compiled
 from ope_jax.core.episodes import Fields, require_shape
 from ope_jax.core.errors import InputError
 from ope_jax.core.findings import Finding, Verdict
@@ -70,7 +72,7 @@ class ScoreFields(Candidates):
         if (
             discrete
         ):  # a positive log-probability leaves no trace in the results, so it is looked for up front
-            suspects += [k for k, x in enumerate(self.logp) if np.fmax.reduce(self._used(x, steps), None) > 0]
+            suspects += [k for k, x in enumerate(self.logp) if _highest(self._used(x, steps)) > 0]
         for k in suspects:
             one = jax.tree.map(lambda x, k=k: x[k : k + 1], self).take(steps, np.arange(len(steps.lengths)))
             require_log_probabilities(one.logp[0], f"{labels[k]}'s logp", place, discrete)
@@ -84,6 +86,10 @@ class ScoreFields(Candidates):
     @abstractmethod
     def copy_into(self, name: str, k: int, padding: Padding, out: np.ndarray) -> None:
         """Fill `out` with one candidate's field, on the padding's episodes."""
+
+    @abstractmethod
+    def gather(self, name: str, chosen: np.ndarray, padding: Padding) -> jax.Array:
+        """The same for the `chosen` candidates, of a field that is on a device and stays there."""
 
 
 @jax.tree_util.register_dataclass
@@ -105,11 +111,13 @@ class Scores(ScoreFields):
 
     def for_steps(self, steps: Steps) -> "Scores":
         """They stay padded: the kernel copies from either layout, and would gain nothing by a second copy."""
-        return self.map_logged(np.asarray, np.asarray)
+        return self.map_logged(budgets.at_hand, np.asarray)
 
     def take(self, steps: Steps, rows: np.ndarray) -> "StepScores":
         at = steps.where(rows)
-        flat = self.map_logged(lambda x: x[:, steps.episode[at], steps.step[at]], lambda x: x[:, rows])
+        flat = self.map_logged(
+            lambda x: np.asarray(x[:, steps.episode[at], steps.step[at]]), lambda x: x[:, rows]
+        )
         return StepScores(**flat.given)
 
     def _used(self, one: Array, steps: Steps) -> Array:
@@ -117,6 +125,10 @@ class Scores(ScoreFields):
 
     def copy_into(self, name: str, k: int, padding: Padding, out: np.ndarray) -> None:
         padding.copy_padded(getattr(self, name)[k], out)
+
+    def gather(self, name: str, chosen: np.ndarray, padding: Padding) -> jax.Array:
+        rows, steps = np.resize(padding.episodes, padding.shape[0]), np.arange(padding.shape[1])
+        return _gathered(getattr(self, name), chosen[:, None, None], rows[:, None], steps)
 
 
 @jax.tree_util.register_dataclass
@@ -129,6 +141,18 @@ class StepScores(ScoreFields):
 
     def copy_into(self, name: str, k: int, padding: Padding, out: np.ndarray) -> None:
         padding.copy_flat(getattr(self, name)[k], out)
+
+    def gather(self, name: str, chosen: np.ndarray, padding: Padding) -> jax.Array:
+        return _gathered(getattr(self, name), chosen[:, None, None], np.resize(padding.index, padding.shape))
+
+
+@Compiled
+def _gathered(x: jax.Array, *index: Array) -> jax.Array:
+    return x.at[index].get(mode="clip")
+
+
+def _highest(x: Array) -> Array:
+    return np.fmax.reduce(x, None) if namespace(x) is np else namespace(x).nanmax(x)
 
 
 def is_broken(logp: Array) -> np.ndarray:

@@ -1,6 +1,9 @@
 """`ope-jax evaluate`."""
 
 import argparse
+import os
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ope_jax.cli.output import check_targets, deliver
@@ -8,6 +11,7 @@ from ope_jax.cli.settings import DECIDING, EVALUATING, READING, gather, pick
 from ope_jax.core.errors import InputError
 
 NOT_PASSED = 3
+KEPT_PROGRAMS = 256
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -24,6 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ope_jax.logs.stream import read_or_stream
 
     check_gamma(options.get("gamma", 1))
+    _keep_compiled_code()
     candidates = None
     if "policy" in settings or "checkpoints" in settings:
         from ope_jax.cli.checkpoints import find_checkpoints, load_policies
@@ -45,6 +50,23 @@ def run(arguments: argparse.Namespace) -> int:
     report = evaluate(log, candidates, **options)
     deliver(report, settings, report.__str__, report.to_json)
     return NOT_PASSED if "require" in options and not report.passed else 0
+
+
+def _keep_compiled_code() -> None:
+    """For the next run, unless the user has told JAX where to."""
+    import jax
+
+    if (
+        jax.config.values["jax_compilation_cache_dir"] is None
+        and jax.config.values["jax_enable_compilation_cache"]
+    ):
+        with suppress(OSError, RuntimeError):  # no home, or none to write in
+            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ope-jax")
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            for stale in sorted(folder.iterdir(), key=os.path.getmtime)[:-KEPT_PROGRAMS]:
+                stale.unlink()
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 def _evaluation_options(settings: dict[str, Any]) -> dict[str, Any]:

@@ -4,9 +4,10 @@ These set speed and memory, and the size from which a random sample stands in fo
 beside the check that refuses it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 
 class DeviceBudget(NamedTuple):
@@ -30,8 +31,13 @@ def device() -> DeviceBudget:
     return CPU if jax.default_backend() == "cpu" else ACCELERATOR
 
 
+def at_hand(x: Any) -> Any:
+    """A NumPy array, unless `x` is on an accelerator."""
+    return x if device().resident and isinstance(x, jax.Array) else np.asarray(x)
+
+
 # NumPy finishes a small job before XLA would have compiled it, as long as its intermediates stay in cache.
-COMPILE_JOB_CELLS, COMPILE_TILE_CELLS = 2**22, 2**17
+COMPILE_CELLS = 2**22  # candidates x padded steps, in episodes of about one length
 COMPILE_COMMAND_CELLS = 2**26  # a command runs once, so compiling pays later
 NUMPY_TILE_CELLS, NUMPY_CALL_CELLS = 2**17, 2**18
 

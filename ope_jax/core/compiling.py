@@ -1,5 +1,6 @@
 """`jax.jit` for programs that hold users' functions, or that run for less time than they take to compile."""
 
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, lru_cache, partial, wraps
@@ -7,32 +8,38 @@ from typing import Any
 
 import jax
 
-# Together these cut the time to compile to a third, and small programs run no slower.
-CPU_OPTIONS: dict[str, Any] = {
-    "xla_backend_optimization_level": 1,
+# On a CPU, these cut the time to compile by half or more. The kernel runs no slower, and small networks faster.
+KERNEL: dict[str, Any] = {
     "xla_cpu_use_fusion_emitters": False,
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",  # our own threads keep the cores busy
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+}
+NETWORKS = KERNEL | {
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",  # sums are slow in it
 }
 REMEMBERED = 16  # static arguments and functions, for each program
 
 
 @cache
-def _quick_options() -> dict[str, Any]:
-    """Those that this version of XLA knows."""
-    trial, known = jax.jit(lambda: 0).lower(), {}
-    for name, value in CPU_OPTIONS.items() if jax.default_backend() == "cpu" else ():
-        with suppress(jax.errors.JaxRuntimeError):
-            trial.compile({name: value})
-            known[name] = value
-    return known
+def _is_known(name: str, value: Any) -> bool:
+    """To this version of XLA."""
+    with suppress(jax.errors.JaxRuntimeError, ValueError):
+        return bool(jax.jit(lambda: 0).lower().compile({name: value}))
+    return False
 
 
 class Compiled:
     """A jitted function that forgets. JAX keeps code for thousands, and a loop may bring a new `apply` each turn."""
 
     def __init__(
-        self, function: Callable[..., Any], static: tuple[int, ...] = (), quick: bool = False
+        self,
+        function: Callable[..., Any],
+        static: tuple[int, ...] = (),
+        options: dict[str, Any] | None = None,
     ) -> None:
+        """With `options`, it cannot be called under `jit`."""
         self.function, self.static = function, static
 
         @lru_cache(REMEMBERED)
@@ -40,14 +47,19 @@ class Compiled:
             own = wraps(function)(
                 lambda *arguments: function(*arguments)
             )  # JAX's caches live as long as this
-            return jax.jit(own, static_argnums=static, compiler_options=_quick_options() if quick else None)
+            known = [
+                each
+                for each in (options or {}).items()
+                if jax.default_backend() == "cpu" and _is_known(*each)
+            ]
+            return jax.jit(own, static_argnums=static, compiler_options=dict(known) or None)
 
-        self.jitted = jitted
+        self.jitted, self.lock = jitted, threading.Lock()
 
     def _for(self, arguments: tuple) -> Any:
-        return self.jitted(
-            tuple(x if i in self.static else jax.tree.structure(x) for i, x in enumerate(arguments))
-        )
+        key = tuple(x if i in self.static else jax.tree.structure(x) for i, x in enumerate(arguments))
+        with self.lock:  # or threads that start together would each compile their own
+            return self.jitted(key)
 
     def __call__(self, *arguments: Any) -> Any:
         return self._for(arguments)(*arguments)
@@ -59,4 +71,4 @@ class Compiled:
 
 def quick_jit(*static: int) -> Callable[[Callable[..., Any]], Compiled]:
     """A decorator, given the positions of the static arguments. The result cannot be called under `jit`."""
-    return partial(Compiled, static=static, quick=True)
+    return partial(Compiled, static=static, options=NETWORKS)

@@ -21,15 +21,15 @@ class Padding:
     shape: tuple[int, int]
 
     @cached_property
-    def _index(self) -> np.ndarray:
+    def index(self) -> np.ndarray:
         return self.steps.starts[self.episodes, None] + np.arange(self.shape[1])
 
     def copy_flat(self, source: np.ndarray, out: np.ndarray) -> np.ndarray:
         """From [T]."""
         if source.dtype == out.dtype:
-            source.take(self._index, out=out[: len(self.episodes)], mode="clip")
+            source.take(self.index, out=out[: len(self.episodes)], mode="clip")
         else:
-            out[: len(self.episodes)] = source.take(self._index, mode="clip")
+            out[: len(self.episodes)] = source.take(self.index, mode="clip")
         return out
 
     def copy_padded(self, source: np.ndarray, out: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """A block of episodes made ready for the kernel, and one candidate's view of it."""
 
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from ope_jax.candidates.scores import Scores
 from ope_jax.core.arrays import Array, log, namespace
@@ -133,5 +133,7 @@ class View:
             # A censored episode shows no next state, so the others stand in for it.
             v_next = v_next / lay(xp.roll(rows.logging_rate, -1)[None])
         return lay(
-            lay(self.rewards) + rows.gamma * v_next - xp.where(block.laid_real(), lay(self.scores.q), 0)
+            lay(self.rewards)
+            + rows.gamma * v_next
+            - xp.where(block.laid_real(), lay(cast(Array, self.scores.q)), 0)
         )

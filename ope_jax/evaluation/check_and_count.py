@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ope_jax.candidates.batch import Batch, join_batches
+from ope_jax.core import budgets
 from ope_jax.core.arrays import log
 from ope_jax.core.checks import check_steps, require_within
 from ope_jax.core.errors import InputError
@@ -93,6 +94,7 @@ def with_logged_propensities(batch: Batch) -> Batch:
 
 def _counting(batches: Batches, request: Request) -> Iterator[tuple[Batch, Census]]:
     census, expected = None, _contents(batches.first)
+    whole = next((each.name for each in request.estimators or () if each.whole), None)
     for batch in batches:
         if _contents(batch) != expected or batch.count != batches.first.count:
             raise InputError(
@@ -110,6 +112,11 @@ def _counting(batches: Batches, request: Request) -> Iterator[tuple[Batch, Censu
                 batch.steps.rewards, request.bounds.rewards, "the reward", batch.place, "reward_bounds"
             )
         census = census.merge(Census.of(batch)) if census else Census.of(batch)
+        if whole and batch.count * census.episodes > budgets.KEPT_EPISODE_CELLS:
+            raise InputError(
+                f"{whole!r} needs every episode's own weight and return, for at most {budgets.KEPT_EPISODE_CELLS:,} "
+                "candidates x episodes. Evaluate fewer candidates at a time."
+            )
         yield batch, census
 
 

@@ -10,13 +10,14 @@ from itertools import cycle
 from typing import TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ope_jax.candidates.scores import SCORES_PER_STEP, Scores
 from ope_jax.core import budgets
 from ope_jax.core.arrays import PyTree, device_float
 from ope_jax.core.candidate_loop import group_size, map_candidates
-from ope_jax.core.compiling import Compiled
+from ope_jax.core.compiling import KERNEL, Compiled
 from ope_jax.core.padding import aligned
 from ope_jax.estimators.block import Block, PaddedLog, View
 from ope_jax.estimators.plan import Plan
@@ -87,6 +88,11 @@ def _call(
     with np.errstate(all="ignore"):  # padding holds anything, and what overflows is caught by its verdict
         staged = {}
         for name in scores.given.keys() & SCORES_PER_STEP:
+            if isinstance(getattr(scores, name), jax.Array):
+                staged[name] = (jnp if tile.compiled else np).asarray(
+                    scores.gather(name, chosen, tile), dtype
+                )
+                continue
             staged[name] = _staging(worker, name, (len(chosen), *tile.shape), dtype)
             for out, k in zip(staged[name], chosen, strict=True):
                 scores.copy_into(name, k, tile, out)
@@ -119,4 +125,4 @@ def _apply(kernel: Pass, plan: Plan, log: PaddedLog, shared: PyTree, scores: Sco
     )
 
 
-_compiled_apply = Compiled(_apply, (0, 1))
+_compiled_apply = Compiled(_apply, (0, 1), KERNEL)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
+from ope_jax.core.errors import InputError
 from ope_jax.core.findings import MODEL
 from ope_jax.estimators.auxiliary import EXCESS_RATIO, LOGGED, MODEL_GAP
 from ope_jax.estimators.doubly_robust import WDR
@@ -46,6 +47,7 @@ def wants_marginal(wanted: tuple[Estimator, ...] | None) -> bool:
 
 def plan_estimates(log: ScoredLog) -> Agenda:
     chosen = _estimators(log.request.estimators, log.inputs)
+    _require_own_weights(chosen, log)
     names, census = [each.name for each in chosen if not each.whole], log.census
     # Where only the last step pays, normalising step by step loses the weight of episodes that drop out.
     final = "wis" in names and not census.early_rewards and census.endings.episodes[:-1].any()
@@ -57,6 +59,14 @@ def plan_estimates(log: ScoredLog) -> Agenda:
     preferred = [by_weights or name if name == "wpdis" else name for name in preferred]
     possible = {*preferred, *({by_weights, "wdr"}.intersection(names) if by_weights else ())}
     return Agenda(chosen, _plan(chosen, possible, log.inputs), preferred, by_weights, possible)
+
+
+def _require_own_weights(chosen: tuple[Estimator, ...], log: ScoredLog) -> None:
+    whole = next((each.name for each in chosen if each.whole), None)
+    if whole and log.inputs & {"v_end", "clusters"}:
+        raise InputError(
+            f"{whole!r} needs every episode's own weight and return: no clusters, no continuing value."
+        )
 
 
 def _estimators(wanted: tuple[Estimator, ...] | None, inputs: frozenset[str]) -> tuple[Estimator, ...]:

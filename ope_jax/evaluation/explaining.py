@@ -16,7 +16,7 @@ from ope_jax.estimators.estimator import Estimator
 from ope_jax.estimators.plan import Plan
 from ope_jax.evaluation.bootstrap import bootstrap_all
 from ope_jax.evaluation.estimator_choice import Agenda
-from ope_jax.evaluation.influence_sums import as_covariance
+from ope_jax.evaluation.influence_sums import as_factor
 from ope_jax.evaluation.log_notes import MOVING, contradiction_notes, end_notes
 from ope_jax.evaluation.propensity_checks import check_propensities
 from ope_jax.evaluation.reduction import Reduction
@@ -43,8 +43,8 @@ def explain(reduction: Reduction, agenda: Agenda, names: list[str]) -> Evidence:
         # Each host's own models may tip the choice, and the pass that follows needs them all to agree.
         headlines = request.merge_hosts(np.array(settled.headlines), lambda first, _: first).tolist()
         if headlines != evidence.headlines:
-            covariance = as_covariance(reduction.products_for(headlines), evidence.units)
-            evidence = replace(settled, headlines=headlines, covariance=covariance)
+            factor = as_factor(reduction.products_for(headlines), evidence.units)
+            evidence = replace(settled, headlines=headlines, factor=factor)
     if values := log.models.remarks.values:
         evidence = with_model_estimate(evidence, request.merge_hosts(dict(values), lambda first, _: first))
     limits, notes = return_limits(log)
@@ -110,7 +110,7 @@ def _evidence(reduction: Reduction, agenda: Agenda, names: list[str]) -> Evidenc
         leverage=leverage,
         facts=facts,
         headlines=agenda.first_headlines,
-        covariance=as_covariance(reduction.pairing.products, census.units),
+        factor=as_factor(reduction.pairing.products, census.units),
         gains=reduction.pairing.gains,
         findings=findings,
         read_notes=census.notes,
@@ -154,10 +154,9 @@ def _conclude_whole(
 ) -> tuple[Plan, Conclusion]:
     """The estimators that see each episode as one step, with its last weight and its return."""
     assert sample is not None
-    if log.inputs & {"v_end", "clusters"} or len(sample.returns) < log.census.episodes:
+    if len(sample.returns) < log.census.episodes:  # only the hosts' parts together are too large
         raise InputError(
-            f"{whole[0].name!r} needs every episode's own weight and return: no clusters, no continuing value, "
-            f"and at most {budgets.KEPT_EPISODE_CELLS:,} candidates x episodes."
+            f"{whole[0].name!r} takes at most {budgets.KEPT_EPISODE_CELLS:,} candidates x episodes."
         )
     ones, weights = np.ones(len(sample.returns), int), sample.row_weights
     episodes = Episodes(sample.returns[:, None], ones, np.log(weights)[:, None], weights=weights)

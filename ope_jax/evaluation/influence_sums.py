@@ -5,40 +5,64 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ope_jax.core.arrays import hash_ids
 from ope_jax.estimators.auxiliary import LOGGED
 from ope_jax.estimators.moments import Moments, merge_moments, moments
 from ope_jax.evaluation.tiles import Tile
+
+SKETCH = 2048  # columns that stand in for the episodes, where there are over half as many candidates
 
 Influence: TypeAlias = dict[str, Any]  # by quantity, [K, episodes or clusters]
 
 
 class Pairing(NamedTuple):
     gains: dict[str, Moments]  # [K] of an estimator less the logging policy's value
-    products: np.ndarray  # [K + 1, K + 1] sums of products for the headlines; the logging policy is last
+    products: np.ndarray  # for the headlines; see `products`
 
     def merge(self, other: "Pairing") -> "Pairing":
         gains = {name: merge_moments(x, other.gains[name]) for name, x in self.gains.items()}
         return Pairing(gains, self.products + other.products)
 
 
-def pair(influence: Influence, scales: dict[str, np.ndarray], headlines: list[str]) -> Pairing:
+def pair(
+    influence: Influence, scales: dict[str, np.ndarray], headlines: list[str], places: np.ndarray
+) -> Pairing:
     """`scales` holds the unit [K] of the influence terms, for each estimator that could be a headline."""
     logged = influence[LOGGED.name][0]
     gains = {name: moments(_scaled(influence[name], scale) - logged) for name, scale in scales.items()}
-    return Pairing(gains, products(influence, scales, headlines))
+    return Pairing(gains, products(influence, scales, headlines, places))
 
 
-def products(influence: Influence, scales: dict[str, np.ndarray], headlines: list[str]) -> np.ndarray:
+def products(
+    influence: Influence, scales: dict[str, np.ndarray], headlines: list[str], places: np.ndarray
+) -> np.ndarray:
+    """Sums of the terms' products, [K + 1, K + 1] with the logging policy last; `places` number the terms in the log.
+
+    Where that would be too large, the terms are added into a few columns with random signs. Those have the same
+    products: exactly if each term has its own column, and else with standard errors right to about 2%.
+    """
     stack = np.empty((len(headlines) + 1, influence[LOGGED.name].shape[1]))
     stack[-1] = influence[LOGGED.name][0]
     for name in set(headlines):
         leading = np.flatnonzero(np.array(headlines) == name)
         stack[leading] = _scaled(influence[name][leading], scales[name][leading])
-    return stack @ stack.T
+    if len(stack) <= SKETCH // 2:
+        return stack @ stack.T
+    sketch, signs = np.zeros((len(stack), SKETCH)), 1.0 - 2 * (hash_ids(places, 0) & 1)
+    for row, terms in zip(sketch, stack, strict=True):
+        row[:] = np.bincount(places % SKETCH, signs * terms, SKETCH)
+    return sketch
 
 
-def as_covariance(products: np.ndarray, units: int) -> np.ndarray:
-    return products * units / max(units - 1, 1)
+def as_factor(products: np.ndarray, units: int) -> np.ndarray:
+    """[K + 1, r] whose rows' products are the covariances. It does not depend on the order of the candidates."""
+    scale = np.sqrt(units / max(units - 1, 1))
+    if len(products) > SKETCH // 2:
+        return products * scale
+    size = np.sqrt(np.maximum(np.diag(products), 1e-300))
+    values, vectors = np.linalg.eigh(np.nan_to_num(products / size / size[:, None]))
+    root = (vectors * np.sqrt(values.clip(0))) @ vectors.T
+    return scale * size[:, None] * root[:, np.argsort(size)]
 
 
 def _scaled(influence: np.ndarray, scale: np.ndarray) -> np.ndarray:

@@ -64,8 +64,9 @@ def reduce_log(log: ScoredLog, agenda: Agenda) -> Reduction:
         if by_cluster:
             by_cluster.add(tile, spread.kept)
         else:
-            pairing = _merged(pairing, pair(_influence(tile, spread), scales, agenda.first_headlines))
-            kept += [_influence(tile, spread)] * keep
+            influence, places = _influence(tile, spread)
+            pairing = _merged(pairing, pair(influence, scales, agenda.first_headlines, places))
+            kept += [(influence, places)] * keep
     assert summary is not None
     samples = (join_samples(summary.samples),) if summary.samples else ()
     summary = merge_hosts(summary._replace(samples=samples), EpisodeSummary.merge)
@@ -74,16 +75,17 @@ def reduce_log(log: ScoredLog, agenda: Agenda) -> Reduction:
         totals, shares, summary.moments, summary.outcomes, np.array(census.units, float), uncovered
     )
     if by_cluster:
-        kept = [sums := merge_hosts(by_cluster.sums, _add)]
+        kept = [(sums := merge_hosts(by_cluster.sums, _add), places := np.arange(census.units))]
         each = (moments(sums[quantity.name]) for quantity in plan.quantities)
         reduced = reduced._replace(moments=jax.tree.map(lambda *x: np.stack(x, -1), *each))
-        pairing = pair(sums, scales, agenda.first_headlines)
+        pairing = pair(sums, scales, agenda.first_headlines, places)
     else:
         pairing = merge_hosts(cast(Pairing, pairing), Pairing.merge)
 
     def products_for(names: list[str]) -> np.ndarray:
         found = reduce(
-            np.add, (products(terms, scales, names) for terms in kept or starmap(_influence, spreads()))
+            np.add,
+            (products(terms, scales, names, at) for terms, at in kept or starmap(_influence, spreads())),
         )
         return found if by_cluster else merge_hosts(found, np.add)
 
@@ -137,8 +139,10 @@ def _shares(log: ScoredLog, plan: Plan, totals: Totals) -> dict[str, Array]:
     )
 
 
-def _influence(tile: Tile, spread: Spread) -> Influence:
-    return {name: x[:, : len(tile.episodes)] for name, x in spread.kept.items()}
+def _influence(tile: Tile, spread: Spread) -> tuple[Influence, np.ndarray]:
+    return {name: x[:, : len(tile.episodes)] for name, x in spread.kept.items()}, tile.steps.places[
+        tile.episodes
+    ]
 
 
 def _merged(so_far: Any, more: Any) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from ope_jax.candidates.batch import Batch
 from ope_jax.candidates.scores import broken_finding, is_broken
 from ope_jax.core import budgets
+from ope_jax.core.arrays import namespace
 from ope_jax.core.findings import Finding, Verdict
 from ope_jax.estimators.plan import given_inputs
 from ope_jax.evaluation.census import Census
@@ -67,23 +68,24 @@ class ScoredLog:
             )
             cuts = np.flatnonzero(np.diff(whole.steps.starts // most)) + 1
             for rows in np.split(np.arange(len(whole.steps.lengths)), cuts)[len(self.kept) :]:
-                batch, broken = self._blanked(self.models.annotate(whole.take(rows) if len(cuts) else whole))
+                batch = self.models.annotate(whole.take(rows) if len(cuts) else whole)
+                batch, broken = self._blanked(batch.scored_in_place())
                 yield batch, Scored(census, broken)
 
     def _blanked(self, batch: Batch) -> tuple[Batch, dict[int, Finding]]:
         """With NaN throughout for the candidates that gave no number somewhere. Given scores are refused instead."""
         if batch.given:
             return batch, {}
-        bad = is_broken(batch.scores.logp)
+        logp = batch.scores.logp
         refused = {f.candidate for f in self.models.remarks.findings if f.verdict == Verdict.UNSUPPORTED}
         found = {
-            k: broken_finding(batch.steps, k, bad[k])
-            for k in np.flatnonzero(bad.any(1)).tolist()
+            k: broken_finding(batch.steps, k, is_broken(logp[k]))
+            for k in np.flatnonzero(~np.asarray((logp < np.inf).all(1))).tolist()
             if k not in refused
         }
         blank = np.array([k in found or k in refused for k in range(self.count)])[:, None]
         scores = (
-            {name: np.where(blank, np.nan, x) for name, x in batch.scores.given.items()}
+            {name: namespace(x).where(blank, np.nan, x) for name, x in batch.scores.given.items()}
             if blank.any()
             else {}
         )

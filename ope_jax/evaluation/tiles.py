@@ -63,7 +63,7 @@ def tiles_of(log: ScoredLog, plan: Plan, label: str, most_rows: int = 2**31) -> 
         steps, census, extents = batch.steps, scored.census, batch.steps.lengths
         if _corrects_censoring(batch.scores, census):  # the step that the logger left out takes a column
             extents = extents + is_censored(steps.lengths, steps.stopped, census.longest)
-        compile_from = _compile_from(log.request.compile, log.count, census.steps)
+        compile_from = _compile_from(log.request.compile, log.count, batch.scores)
         for episodes in _by_length(extents, compile_from):
             width = int(extents[episodes].max())
             compiled = len(episodes) * width >= compile_from
@@ -81,13 +81,11 @@ def _corrects_censoring(scores: ScoreFields, census: Census) -> bool:
     return scores.v_end is None and bool(census.endings.censored_share)
 
 
-def _compile_from(asked: bool | None, candidates: int, steps: int) -> float:
+def _compile_from(asked: bool | None, candidates: int, scores: ScoreFields) -> float:
     """The number of cells from which a tile is compiled."""
     if asked is not None:
         return 0 if asked else np.inf
-    return (
-        budgets.COMPILE_TILE_CELLS / candidates if candidates * steps >= budgets.COMPILE_JOB_CELLS else np.inf
-    )
+    return 0 if isinstance(scores.logp, jax.Array) else budgets.COMPILE_CELLS / candidates
 
 
 def _by_length(extents: np.ndarray, compile_from: float) -> list[np.ndarray]:

@@ -57,7 +57,7 @@ class Evidence:
     leverage: dict[str, Leverage]
     facts: dict[str, Facts]
     headlines: list[str]  # [K] the estimator that each candidate leads with
-    covariance: np.ndarray  # [K + 1, K + 1] of the headline values; the logging policy is last
+    factor: np.ndarray  # [K + 1, r] of the headline values' covariance; the logging policy is last
     gains: dict[str, Moments]  # [K] of the value less the logging policy's, for each possible headline
     findings: list[Finding]
     read_notes: tuple[str, ...]  # the reader's, which quote the log

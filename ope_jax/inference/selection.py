@@ -33,18 +33,14 @@ class Difference(NamedTuple):
         return self if sign > 0 else Difference(-self.value, self.stderr, -self.upper, -self.lower)
 
 
-def correlated_noise(covariance: np.ndarray, seed: int) -> np.ndarray:
-    """[draws, K] Gaussian draws with the correlations of `covariance`, and unit variances."""
-    order = np.argsort(np.diag(covariance))  # so that the order of the candidates changes no result
-    covariance = covariance[np.ix_(order, order)]
-    size = np.sqrt(np.maximum(np.diag(covariance), 1e-300))
-    correlation = covariance / size / size[:, None]
-    np.fill_diagonal(correlation, 1 + 1e-6)  # identical candidates make it singular
-    root = np.linalg.cholesky(correlation).astype(np.float32)
-    draws = int(np.clip(DRAWN_CELLS // max(len(size), 1), *DRAWS))
+def correlated_noise(factor: np.ndarray, seed: int) -> np.ndarray:
+    """[draws, K] Gaussian draws with the correlations of the rows of `factor`, and unit variances or 0."""
+    directions = np.empty(factor.shape, np.float32)
+    np.divide(factor, np.sqrt(np.maximum(_squares(factor), 1e-300))[:, None], out=directions)
+    draws = int(np.clip(DRAWN_CELLS // max(len(factor), 1), *DRAWS))
     return (
-        np.random.default_rng(seed % 2**32).standard_normal((draws, len(size)), np.float32)
-        @ root[np.argsort(order)].T
+        np.random.default_rng(seed % 2**32).standard_normal((draws, factor.shape[1]), np.float32)
+        @ directions.T
     )
 
 
@@ -159,9 +155,11 @@ class Selection:
 
     @cached_property
     def _noise(self) -> np.ndarray:
-        return correlated_noise(
-            self.evidence.covariance[np.ix_(self.usable, self.usable)], self.evidence.seed
-        )
+        return correlated_noise(self.evidence.factor[self.usable], self.evidence.seed)
+
+    @cached_property
+    def _variances(self) -> np.ndarray:
+        return _squares(self.evidence.factor)
 
     @cached_property
     def simultaneous(self) -> np.ndarray:
@@ -199,18 +197,9 @@ class Selection:
     @cached_property
     def joint_gains(self) -> Difference:
         """`gains`, with intervals that hold for all usable candidates at once."""
-        both, usable, against = (
-            self.evidence.covariance,
-            np.flatnonzero(self.compared),
-            self.evidence.question.against,
-        )
-        base = -1 if against is None else against
-        paired = (
-            both[np.ix_(usable, usable)] - both[usable, base] - both[usable, base, None] + both[base, base]
-        )
-        paired += np.diag(
-            1e-9 * (np.diag(both)[usable] + both[base, base])
-        )  # what the subtraction rounded away
+        factor, against = self.evidence.factor, self.evidence.question.against
+        paired = factor[np.flatnonzero(self.compared)]
+        paired -= factor[-1 if against is None else against]
         return self.gains(self._joint_quantile(correlated_noise(paired, self.evidence.seed)))
 
     @cached_property
@@ -233,13 +222,13 @@ class Selection:
 
     def differences(self, rows: np.ndarray, columns: np.ndarray, z: float) -> Difference:
         """[rows, columns] one candidate's value less another's."""
-        covariance, values, (own, logged) = self.evidence.covariance, self.values, self._shares
+        factor, values, (own, logged) = self.evidence.factor, self.values, self._shares
         variance, first, second = (
-            np.diag(covariance),
+            self._variances,
             self._gain.take(rows[:, None]),
             self._gain.take(columns),
         )
-        spread = variance[rows, None] + variance[columns] - 2 * covariance[np.ix_(rows, columns)]
+        spread = variance[rows, None] + variance[columns] - 2 * factor[rows] @ factor[columns].T
         # Two candidates with the same heavy episodes share whatever those fail to show.
         left, right = own[rows] - logged, own[columns] - logged
         sizes = _squares(left)[:, None], _squares(right)
@@ -304,7 +293,7 @@ class Selection:
         true values seem to.
         """
         values = self.merits[self.usable]
-        noise = self._noise * np.sqrt(np.diag(self.evidence.covariance))[self.usable].astype(np.float32)
+        noise = self._noise * np.sqrt(self._variances)[self.usable].astype(np.float32)
         pull = np.sqrt(max(0, 1 - noise.var(1).mean() / values.var())) if values.var() > 0 else 0
         winners = (pull * (values - values.mean()) + noise).argmax(1)
         luck = np.mean(noise[np.arange(len(noise)), winners] - noise.mean(0)[winners])

@@ -1,7 +1,6 @@
 """Where weights collapse: what each kind of model makes of the candidates by itself, and how wrong it may be."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -14,6 +13,7 @@ from ope_jax.models.cross_fitting import fitting_rows, fold_episodes
 from ope_jax.models.interface import Fitted, Remarks, Task
 from ope_jax.models.products import CHECK_CELLS, action_ratios
 from ope_jax.models.returns import logged_returns, value_scale
+from ope_jax.models.threads import side_by_side
 
 LEAST_EPISODES, LEAST_TRANSITIONS, MOST_INPUTS, LEAST_PIXELS = 30, 1000, 512, 64
 # Fitted Q's error, as shares of the scale of values: always; where the candidate never acts as the log does.
@@ -38,19 +38,11 @@ def fit_with_guesses(
 def _beside_rollouts(
     fit_q: Callable[[], Fitted | None], sample: Batch, task: Task
 ) -> tuple[Fitted | None, Remarks]:
-    """A small network keeps one core busy at most, so all are fitted at once; BLAS's idle threads would spin."""
-    import scipy.linalg  # noqa: F401 (it loads the BLAS that XLA calls)
-    from threadpoolctl import threadpool_limits
-
     from ope_jax.models.dynamics.values import simulated_values  # which loads flax
 
-    pool = ThreadPoolExecutor(budgets.FITTING_THREADS)
-    try:
-        with threadpool_limits(1, "blas"):
-            rolling = pool.submit(simulated_values, sample, task, pool)
-            return fit_q(), rolling.result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    with side_by_side(budgets.FITTING_THREADS) as pool:
+        rolling = pool.submit(simulated_values, sample, task, pool)
+        return fit_q(), rolling.result()
 
 
 def _rollout_obstacle(sample: Batch) -> str | None:

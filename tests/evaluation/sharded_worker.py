@@ -57,7 +57,7 @@ def check_evaluate():
     report = ope.evaluate(own, gamma=0.9, all_hosts=PROCESSES > 1, bootstrap=20)
     whole = ope.evaluate(*log, gamma=0.9, bootstrap=20)
     assert_same(report.evidence.estimates, exact(*log), 1e-5)
-    np.testing.assert_allclose(report.evidence.covariance, whole.evidence.covariance, 1e-5)
+    np.testing.assert_allclose(*(x.evidence.factor @ x.evidence.factor.T for x in (report, whole)), 1e-5)
     np.testing.assert_allclose(
         report.evidence.bootstrap["wdr"][0].bca, whole.evidence.bootstrap["wdr"][0].bca, 1e-5
     )

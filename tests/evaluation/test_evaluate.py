@@ -144,8 +144,8 @@ def test_a_very_large_log_keeps_only_a_sample_of_weights(monkeypatch):
 def test_covariance_is_that_of_the_influence_terms():
     episodes, scores = random_log(2)
     phi = np.stack([reference_influence(episodes, scores, k, 0.9)["wdr"] for k in range(3)])
-    covariance = ope.evaluate(episodes, scores, gamma=0.9, estimators=["wdr"]).evidence.covariance
-    np.testing.assert_allclose(covariance[:3, :3], phi @ phi.T * 20 / 19, rtol=1e-5)
+    factor = ope.evaluate(episodes, scores, gamma=0.9, estimators=["wdr"]).evidence.factor
+    np.testing.assert_allclose(factor[:3] @ factor[:3].T, phi @ phi.T * 20 / 19, rtol=1e-5)
 
 
 @pytest.mark.parametrize("whole_distribution", [False, True])

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from ope_jax.core import budgets
 from ope_jax.core.arrays import Array, PyTree
 from ope_jax.core.compiling import quick_jit
 from ope_jax.models.networks.soap import scale_by_soap
@@ -67,6 +68,7 @@ def regress(
     )
     state, best = jax.device_put(((params, OPTIMIZER.init(params)), (params, np.float32(np.inf))))
     judge = None if held is None else jax.device_put(rows(np.resize(rng.permutation(held), HELD_OUT)))
+    data = jax.device_put(data) if (resident := budgets.device().resident) else data
     done = np.arange(-(-updates // ROUND) * ROUND)
     schedule = np.minimum(np.minimum((done + 1) / WARM_UP, 1.5 * (1 - done / len(done))), 1).astype(
         np.float32
@@ -75,8 +77,16 @@ def regress(
     for shares, at in zip(
         schedule.reshape(-1, ROUND), rng.permutation(pool).reshape(-1, ROUND, BATCH), strict=True
     ):
-        # Calls that queue up would hold their batches, and keep other threads waiting.
-        state, best = _round(model, jax.block_until_ready(state), best, rows(at), judge, shares, settings)
+        # On a CPU, calls that queue up would hold their batches, and keep other threads waiting.
+        state, best = _round(
+            model,
+            state if resident else jax.block_until_ready(state),
+            best,
+            rows(at),
+            judge,
+            shares,
+            settings,
+        )
     return state[0] if held is None else best[0]
 
 

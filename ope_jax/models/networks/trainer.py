@@ -18,12 +18,13 @@ import optax
 from tqdm.auto import tqdm
 
 from ope_jax.core import budgets
-from ope_jax.core.arrays import Array, PyTree
+from ope_jax.core.arrays import Array, PyTree, device_float
 from ope_jax.core.compiling import quick_jit
 from ope_jax.core.steps import Steps
 from ope_jax.models.cross_fitting import FOLDS, fold_steps
 from ope_jax.models.networks.soap import scale_by_soap
 from ope_jax.models.networks.trunk import Arrays, Network, as_network, forward, squared_size
+from ope_jax.models.threads import side_by_side
 from ope_jax.models.training import Training
 
 WINDOW = 32
@@ -31,6 +32,7 @@ BATCHES = (64, 256)  # windows in a round, for small logs and for the rest
 SMALL_LOG = 2048
 LEAST_ROUNDS, STEPS_A_ROUND = (24, 96), 1500
 COOLING = 24  # rounds, plus a share of those that went before
+CHECKED_EVERY = 4  # rounds
 NOISE_FLOOR = 1e-3
 SHRINK = 0.9
 TIGHTEN, LOOSEN, MOST_STRICT = 1.4, 0.95, 200.0  # factors on a task's prior
@@ -76,36 +78,45 @@ def train(
     network, optimizer = as_network(settings.network), settings.optimizer or OPTIMIZER
     heads = np.ones(params[0]["own"].shape[1], bool) if heads is None else heads
     shares = (heads / max(heads.sum(), 1)).astype(np.float32)
-    penalty, strictness = objective.prior * FOLDS / len(steps.rewards), np.ones(FOLDS)
-    states = jax.device_put([(p, optimizer.init(p)) for p in jax.device_get(params)])
+    penalty = np.float32(objective.prior * FOLDS / len(steps.rewards))
+    states = jax.device_put([((p, optimizer.init(p)), np.float32(1)) for p in jax.device_get(params)])
     most = -(-settings.max_updates // WINDOW)
     hot, end = most - most // 3, most
-    batches = _batches(data, steps, params[0]["own"][0].size, seed)
-    records: list[tuple[Arrays, Arrays]] = []
-    batch, done = next(batches), np.zeros(len(heads), bool)
-    with tqdm(desc=label, unit="update", disable=label is None, leave=False) as bar:
+    data = jax.device_put(data) if budgets.device().resident else data
+    batches = [_batches(data, steps, params[0]["own"][0].size, fold, seed) for fold in range(FOLDS)]
+    x64, records, done = (
+        device_float() == np.float64,
+        list[tuple[Arrays, Arrays]](),
+        np.zeros(len(heads), bool),
+    )
+
+    def run(rates: list[float], state: PyTree, batches: Iterator[Arrays]) -> PyTree:
+        """Rounds of one fold. The host waits for the device only after them all."""
+        watched = []
+        with jax.enable_x64(x64):  # which is per thread
+            for rate, batch in zip(rates, batches, strict=False):
+                state, seen = _round(
+                    objective, network, optimizer, np.float32(rate), shares, state, batch, penalty
+                )
+                watched.append(seen)
+        return state, jax.device_get(watched)
+
+    with (
+        tqdm(desc=label, unit="update", disable=label is None, leave=False) as bar,
+        side_by_side(FOLDS) as pool,
+    ):
         while len(records) < end:
-            rate = np.float32(min(1, (end - len(records)) / (end - hot + 1)))
-            step = partial(_round, objective, network, optimizer, rate, shares)
-            penalties = (penalty * strictness).astype(np.float32)
-            states, watched, overfit = zip(*map(step, states, batch, penalties), strict=True)  # type: ignore[assignment]
-            batch = next(batches)  # gathered while the device works
-            records.append(jax.tree.map(lambda *folds: sum(folds) / FOLDS, *jax.device_get(watched)))
-            strictness = np.clip(
-                strictness * np.where(jax.device_get(overfit), TIGHTEN, LOOSEN), 1, MOST_STRICT
-            )
-            bar.update(WINDOW)
+            stop = min(len(records) + CHECKED_EVERY, hot if len(records) < hot else end)
+            rates = [min(1, (end - at) / (end - hot + 1)) for at in range(len(records), stop)]
+            states, watched = zip(*pool.map(partial(run, rates), states, batches), strict=True)
+            records += jax.tree.map(lambda *folds: sum(folds) / FOLDS, *watched)
+            bar.update(WINDOW * len(rates))
             if not np.isfinite(records[-1][1]["loss"][heads]).any():
                 break
-            if len(records) <= hot and (len(records) % 4 == 0 or len(records) == hot):
-                done = settled(_history(records, done))
-                if done[heads].all():
-                    hot, end = (
-                        len(records),
-                        min(most, len(records) + min(len(records), COOLING + len(records) // 4)),
-                    )
-                    bar.total = end * WINDOW
-    return [p for p, _ in states], _history(records, done)
+            if stop <= hot and (done := settled(_history(records, done)))[heads].all():
+                hot, end = stop, min(most, stop + min(stop, COOLING + stop // 4))
+                bar.total = end * WINDOW
+    return [p for (p, _), _ in states], _history(records, done)
 
 
 def least_rounds(steps: Steps) -> int:
@@ -130,10 +141,12 @@ def _history(records: list[tuple[Arrays, Arrays]], settled: np.ndarray) -> Histo
     return History(fitted, held_out, settled)
 
 
-def _batches(data: dict[str, np.ndarray], steps: Steps, outputs: int, seed: int) -> Iterator[list[Arrays]]:
-    """For each fold, [WINDOW + 1, windows, ...]: fresh ones to train on, then a quarter as many held out."""
-    rng = np.random.default_rng(seed % 2**32)
-    cells = outputs + sum(x[0].size for x in data.values())
+def _batches(
+    data: dict[str, np.ndarray], steps: Steps, outputs: int, fold: int, seed: int
+) -> Iterator[Arrays]:
+    """[WINDOW + 1, windows, ...]: fresh ones to train on, then a quarter as many held out."""
+    rng = np.random.default_rng([seed % 2**32, fold])
+    cells = outputs + sum(x.size // len(x) for x in data.values())
     count = BATCHES[len(steps.rewards) > SMALL_LOG]
     while count > 16 and count * WINDOW * cells > budgets.ROUND_CELLS:
         count //= 2
@@ -145,10 +158,10 @@ def _batches(data: dict[str, np.ndarray], steps: Steps, outputs: int, seed: int)
         starts = np.append(rng.choice(openings[f], early), rng.integers(len(others[f]), size=anywhere))
         return others[f].take(np.arange(WINDOW + 1)[:, None] + starts, mode="wrap")
 
-    held = [windows(1 - f, count // 4, 0) for f in range(FOLDS)]
+    held = windows(1 - fold, count // 4, 0)
     while True:
-        rows = [np.hstack([windows(f, count // 4, count - count // 4), held[f]]) for f in range(FOLDS)]
-        yield [{name: x.take(at, 0) for name, x in data.items()} for at in rows]
+        rows = np.hstack([windows(fold, count // 4, count - count // 4), held])
+        yield {name: x.take(rows, 0) for name, x in data.items()}
 
 
 @quick_jit(0, 1, 2)
@@ -161,7 +174,8 @@ def _round(
     state: PyTree,
     batch: Arrays,
     penalty: Array,
-) -> tuple[PyTree, tuple[Arrays, Arrays], Array]:
+) -> tuple[PyTree, tuple[Arrays, Arrays]]:
+    state, strictness = state
     total, size = batch["inputs"].shape[1], objective.window
     count = total * 4 // 5
 
@@ -181,7 +195,7 @@ def _round(
 
         def loss(params: PyTree, example: Arrays) -> Array:
             losses = objective.loss(forward(network, params, example), example)
-            return jnp.sum(losses.mean(0) * scales) + penalty * squared_size(params)
+            return jnp.sum(losses.mean(0) * scales) + penalty * strictness * squared_size(params)
 
         def update(state: PyTree, example: Arrays) -> tuple[PyTree, None]:
             params, moments = state
@@ -199,7 +213,10 @@ def _round(
     fitted, held_out = (
         {name: x[0] if name == "value" else x.mean(0) for name, x in side.items()} for side in watched
     )
-    return state, (fitted, held_out), _overfits(*jnp.split(gains.mean(0), [count]))
+    strictness *= jnp.where(
+        _overfits(*jnp.split(gains.mean(0), [count])), *np.array([TIGHTEN, LOOSEN], np.float32)
+    )
+    return (state, strictness.clip(1, MOST_STRICT)), (fitted, held_out)
 
 
 def _shrinking_gains(objective: Objective, outputs: Array, examples: Arrays) -> Array:
