@@ -287,7 +287,9 @@ def _blocks(padded: Situations, real: Array, runs: int) -> Situations:
 
     def blocked(x: jax.Array) -> Array:
         rest, spare = x.shape[1:], -(len(x) // runs) % count
-        stand_in = x.at[first[None]].get(mode="fill", fill_value=1)
+        # Indexing would gather all of `x`.
+        at_first = (jnp.arange(len(x)) == first).reshape(-1, *[1] * len(rest))
+        stand_in = jnp.where(real.any(), jnp.where(at_first, x, 0).sum(0), 1).astype(x.dtype)
         x = jnp.where(real.reshape(-1, *[1] * len(rest)), x, stand_in).reshape(runs, -1, *rest)
         x = jnp.concatenate([x, jnp.broadcast_to(stand_in, (runs, spare, *rest))], 1)
         return x.reshape(runs, count, -1, *rest).swapaxes(0, 1).reshape(count, -1, *rest)

@@ -39,6 +39,7 @@ def at_hand(x: Any) -> Any:
 # NumPy finishes a small job before XLA would have compiled it, as long as its intermediates stay in cache.
 COMPILE_CELLS = 2**22  # candidates x padded steps, in episodes of about one length
 COMPILE_COMMAND_CELLS = 2**26  # a command runs once, so compiling pays later
+NUMPY_OVERHEAD_CELLS = 2**12  # what Python adds, for each candidate and tile
 NUMPY_TILE_CELLS, NUMPY_CALL_CELLS = 2**17, 2**18
 
 # Scoring

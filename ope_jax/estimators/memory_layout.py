@@ -4,10 +4,11 @@ from functools import reduce
 from operator import add
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from ope_jax.core.arrays import Array, namespace
+from ope_jax.core.arrays import Array, constant, namespace
 
 NARROW, UNROLLED = 24, 8  # steps
 
@@ -41,4 +42,6 @@ def along(x: Array, factors: Array) -> Array:
 
 def in_rows(x: Array) -> Array:
     """Left alone, XLA may choose to transpose the whole input for a GPU, and then fail to compile."""
-    return with_layout_constraint(x, Layout((0, 1)))
+    # The layout spreads from a floor that costs nothing. To constrain `x` itself would gather it from all devices.
+    floor = jnp.full_like(x, jnp.fmin(constant(x[0, 0]), -np.inf))
+    return jnp.maximum(x, with_layout_constraint(floor, Layout((0, 1))))

@@ -32,10 +32,13 @@ def dispatch(
     kernel: Pass,
     plan: Plan,
     tiles: Iterable[Tile],
-    given: PyTree = None,
+    given: Callable[[np.ndarray], PyTree] = lambda _: None,
     for_tile: Callable[[Tile], PyTree] = lambda _: None,
 ) -> Iterator[tuple[Tile, PyTree]]:
-    """Each tile in order, with its results [K, ...]. Workers overlap one call's copying with another's arithmetic."""
+    """Each tile in order, with its results [K, ...]. `given` is for some candidates, by their numbers.
+
+    Workers overlap one call's copying with another's arithmetic.
+    """
     devices, workers = cycle(jax.local_devices()), max(2, jax.local_device_count())
     call = partial(_call, kernel, plan, given, device_float() == np.float64, threading.local())
     pool = ThreadPoolExecutor(workers)
@@ -71,7 +74,7 @@ def _collect(tile: Tile, futures: list[Future]) -> tuple[Tile, PyTree]:
 def _call(
     kernel: Pass,
     plan: Plan,
-    given: PyTree,
+    given: Callable[[np.ndarray], PyTree],
     x64: bool,
     worker: threading.local,
     tile: Tile,
@@ -100,7 +103,7 @@ def _call(
         inputs = (
             *shared,
             Scores(**staged, v_end=after),
-            jax.tree.map(lambda x: x[chosen].astype(dtype), given),
+            jax.tree.map(lambda x: x.astype(dtype), given(chosen)),
         )
         if not tile.compiled:
             return _apply(kernel, plan, *inputs)

@@ -103,35 +103,45 @@ def _first_passes(log: ScoredLog, plan: Plan) -> tuple[ScoredLog, Totals, dict[s
     totals, census = merged_totals(log, dispatch(_first_pass, plan, chain([first], tiles)))
     log = replace(log, checked=log.checked.counted(census))
     per_step = {part.weights.name for part in plan.parts if part.weights.per_step}
-    # Columns enough for any tile's padding, in few sizes, since each size is a compilation.
-    wide = widen_totals(totals, 1 << (2 * census.longest + 8).bit_length(), per_step)
-    shares = _shares(log, plan, wide) if plan.blends else {}
-    return (
-        log,
-        totals,
-        shares,
-        lambda: dispatch(_last_pass, plan, tiles_of(log, plan, "intervals"), (wide, shares)),
-    )
+
+    def widened(chosen: np.ndarray) -> Totals:
+        """With columns enough for any tile's padding, in few sizes, since each size is a compilation."""
+        return widen_totals(_rows(totals, chosen), 1 << (2 * census.longest + 8).bit_length(), per_step)
+
+    shares = _shares(log, plan, totals, widened) if plan.blends else {}
+
+    def spreads() -> Iterable[tuple[Tile, Spread]]:
+        return dispatch(
+            _last_pass, plan, tiles_of(log, plan, "intervals"), lambda k: (widened(k), _rows(shares, k))
+        )
+
+    return log, totals, shares, spreads
+
+
+def _rows(tree: PyTree, chosen: np.ndarray) -> PyTree:
+    return jax.tree.map(lambda x: x[chosen], tree)
 
 
 def merged_totals(log: ScoredLog, results: Iterable[tuple[Tile, Totals]]) -> tuple[Totals, Census]:
-    # Tiles of one width merge first: widening each to the longest episode would cost more than its steps.
+    # Tiles of about one width merge first: widening each to the longest episode would cost more than its steps.
     by_width: dict[int, Totals] = {}
     for tile, totals in results:
-        width, totals = tile.shape[1], float64(totals)
+        width, totals = tile.shape[1].bit_length(), float64(totals)
         by_width[width] = merge_totals(by_width[width], totals) if width in by_width else totals
-    merged = reduce(merge_totals, (by_width[width] for width in sorted(by_width)))
+    merged = reduce(merge_totals, (by_width.pop(width) for width in sorted(by_width)))
     return log.request.merge_hosts(merged, merge_totals), tile.scored.census
 
 
-def _shares(log: ScoredLog, plan: Plan, totals: Totals) -> dict[str, Array]:
+def _shares(
+    log: ScoredLog, plan: Plan, totals: Totals, widened: Callable[[np.ndarray], Totals]
+) -> dict[str, Array]:
     tiles, merge_hosts = tiles_of(log, plan, "blending"), log.request.merge_hosts
     if log.census.clusters is None:
-        each = (float64(found) for _, found in dispatch(_blend_covariances, plan, tiles, totals))
+        each = (float64(found) for _, found in dispatch(_blend_covariances, plan, tiles, widened))
         covariances = merge_hosts(reduce(_add, each), _add)
     else:
         by_cluster = ClusterSums(log.census.clusters)
-        for tile, influence in dispatch(_blend_pass, plan, tiles, totals):
+        for tile, influence in dispatch(_blend_pass, plan, tiles, widened):
             by_cluster.add(tile, influence)
         covariances = jax.tree.map(covariance_of, merge_hosts(by_cluster.sums, _add))
     return map_candidates(

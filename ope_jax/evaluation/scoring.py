@@ -105,6 +105,7 @@ def score_batches(checked: CheckedLog, models: Models) -> ScoredLog:
         for batch, scored in log.batches("scoring"):
             kept.append((batch, scored))
             size += sum(leaf.nbytes for leaf in jax.tree.leaves(batch.annotated))
-            if size > budgets.KEPT_SCORE_BYTES:
+            whole = size * checked.census.steps / sum(len(each.steps.rewards) for each, _ in kept)
+            if max(size, whole / 4) > budgets.KEPT_SCORE_BYTES:  # a small part saves little
                 break
     return replace(log, kept=tuple(kept))

@@ -8,6 +8,7 @@ from functools import cache, cached_property
 import jax
 import numpy as np
 
+from ope_jax.candidates.batch import Batch
 from ope_jax.candidates.scores import ScoreFields
 from ope_jax.core import budgets
 from ope_jax.core.arrays import device_float
@@ -63,7 +64,7 @@ def tiles_of(log: ScoredLog, plan: Plan, label: str, most_rows: int = 2**31) -> 
         steps, census, extents = batch.steps, scored.census, batch.steps.lengths
         if _corrects_censoring(batch.scores, census):  # the step that the logger left out takes a column
             extents = extents + is_censored(steps.lengths, steps.stopped, census.longest)
-        compile_from = _compile_from(log.request.compile, log.count, batch.scores)
+        compile_from = _compile_from(log.request.compile, log.count, batch, census)
         for episodes in _by_length(extents, compile_from):
             width = int(extents[episodes].max())
             compiled = len(episodes) * width >= compile_from
@@ -81,11 +82,13 @@ def _corrects_censoring(scores: ScoreFields, census: Census) -> bool:
     return scores.v_end is None and bool(census.endings.censored_share)
 
 
-def _compile_from(asked: bool | None, candidates: int, scores: ScoreFields) -> float:
+def _compile_from(asked: bool | None, candidates: int, batch: Batch, census: Census) -> float:
     """The number of cells from which a tile is compiled."""
     if asked is not None:
         return 0 if asked else np.inf
-    return 0 if isinstance(scores.logp, jax.Array) else budgets.COMPILE_CELLS / candidates
+    share = len(batch.steps.rewards) / census.steps  # the other batches will have tiles like these
+    worthwhile = budgets.COMPILE_CELLS * share / candidates - budgets.NUMPY_OVERHEAD_CELLS
+    return 0 if isinstance(batch.scores.logp, jax.Array) else worthwhile
 
 
 def _by_length(extents: np.ndarray, compile_from: float) -> list[np.ndarray]:

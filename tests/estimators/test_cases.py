@@ -147,7 +147,7 @@ def test_an_estimate_outside_the_logged_returns_is_explained():
         "estimates"
     ]["dr"]
     assert found["value"] == pytest.approx(-0.8)
-    assert any("outside the range of the logged returns" in reason for reason in found["reasons"])
+    assert any("outside the range of the logged rewards" in reason for reason in found["reasons"])
 
 
 def test_one_episode_holding_all_the_weight_is_unreliable(run):

@@ -131,7 +131,7 @@ def test_betting_from_histograms_is_the_exact_bound_or_just_below(seed, count, s
 
 def test_bounds_allow_for_a_loss_that_the_log_never_shows():
     found = first(*bandit(0, 200, low=-1.0), reward_bounds=(-1000, -1))
-    assert found["verdict"] == "caution" and "Every logged return is -1" in found["reasons"][0]
+    assert found["verdict"] == "caution" and "Every logged reward is -1" in found["reasons"][0]
     assert found["lower"] < -1 - 999 * 3 / 200
     assert found["guaranteed"]["lower"] < -1 - 999 * 3 / 200  # the rule of three
 
@@ -147,9 +147,7 @@ def test_bounds_are_refused_or_withheld_where_they_would_not_hold():
     report = ope.evaluate(
         replace(episodes, clusters=np.arange(50) // 5), scores, gamma=1, reward_bounds=(-5, 0)
     )
-    assert "guaranteed" not in report.to_dict()["candidates"][0] and "the episodes are clustered" in str(
-        report
-    )
+    assert "guaranteed" not in report.to_dict()["candidates"][0] and "the rows are clustered" in str(report)
 
 
 def test_one_episode_has_no_interval():

@@ -56,8 +56,10 @@ def test_the_next_action_comes_from_the_next_state():
     assert not model.findings
 
 
-def test_v_is_the_expectation_over_the_candidate():
-    assert ope.fit_q(coin_log([0], [[0, 1]]), TWO, gamma=1).values == pytest.approx([0.3, 1], abs=0.01)
+@pytest.mark.parametrize("training", [None, ope.Training()])
+def test_v_is_the_expectation_over_the_candidate(training):
+    model = ope.fit_q(coin_log([0], [[0, 1]]), TWO, gamma=1, training=training)
+    assert model.values == pytest.approx([0.3, 1], abs=0.01)
 
 
 @pytest.mark.parametrize(
@@ -99,8 +101,9 @@ def test_a_stalled_optimiser_and_a_diverging_one_are_both_reported():
     assert np.isnan(scores.v).all() and not np.isnan(scores.logp).any()
 
 
-def test_a_broken_candidate_leaves_the_other_its_value():
-    model = ope.fit_q(coin_log([0], [[0, 1]]), policies([0.7, 0.3], [np.nan, 1]), gamma=1)
+@pytest.mark.parametrize("training", [None, ope.Training()])
+def test_a_broken_candidate_leaves_the_other_its_value(training):
+    model = ope.fit_q(coin_log([0], [[0, 1]]), policies([0.7, 0.3], [np.nan, 1]), gamma=1, training=training)
     assert model.values[0] == pytest.approx(0.3, abs=0.01) and np.isnan(model.values[1])
     assert [(f.candidate, "NaN" in f.reason) for f in model.findings] == [(1, True)]
 
@@ -122,7 +125,7 @@ def test_an_episode_is_scored_by_a_model_that_never_saw_it():
     episodes = replace(episodes, clusters=np.arange(len(episodes.lengths)))  # which fix the folds
     fold = pack(episodes).folds(2, 0)
     episodes = replace(episodes, rewards=fold[:, None].astype(float))
-    model = ope.fit_q(episodes, TWO, gamma=1)
+    model = ope.fit_q(episodes, TWO, gamma=1, training=ope.Training())
     assert model.fitted.linear.better.all()  # on the other fold, a constant does better
     model.fitted.linear.better[:] = False
     v = model.score(episodes, TWO).v
@@ -157,7 +160,7 @@ def test_a_large_log_is_thinned_for_the_fit_and_scored_whole(monkeypatch):
     monkeypatch.setattr(budgets, "FIT_CELLS", 1000)
     episodes = coin_log([0], [[0, 1]], count=500)
     probs = ope.ActionProbs(np.broadcast_to(np.array([[0.7, 0.3], [0, 1]])[:, None, None], (2, 500, 1, 2)))
-    model = ope.fit_q(episodes, probs, gamma=1)
+    model = ope.fit_q(episodes, probs, gamma=1, training=ope.Training())
     assert model.fitted.episodes < 100 and model.values == pytest.approx([0.3, 1], abs=0.01)
 
 

@@ -43,8 +43,11 @@ def _from_text(text: Text, name: str, place: Place, following: bool) -> Values:
         ]
     if following:
         return text
-    if blank.any() and len(filled) and all(map(values.is_number, filled)):
-        return np.where(blank, "nan", text.labels).astype(float)[text.codes]
+    finite = [x for x in filled if x.lower().lstrip("+-") not in ("inf", "infinity")]
+    if 0 < len(finite) < len(blank) and all(map(values.is_number, finite)):
+        return feature_cells(
+            np.where(blank, "nan", text.labels).astype(float)[text.codes], name, place, False
+        )
     return text if (text.labels == "").any() else values.numbers_or_text(text, name, place)
 
 

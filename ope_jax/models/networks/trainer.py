@@ -5,6 +5,7 @@ then makes one update for each place in a window. A penalty on the parameters gr
 overfitting.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -83,7 +84,8 @@ def train(
     most = -(-settings.max_updates // WINDOW)
     hot, end = most - most // 3, most
     data = jax.device_put(data) if budgets.device().resident else data
-    batches = [_batches(data, steps, params[0]["own"][0].size, fold, seed) for fold in range(FOLDS)]
+    outputs = math.prod(params[0]["own"].shape[1:])
+    batches = [_batches(data, steps, outputs, fold, seed) for fold in range(FOLDS)]
     x64, records, done = (
         device_float() == np.float64,
         list[tuple[Arrays, Arrays]](),

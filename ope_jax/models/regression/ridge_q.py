@@ -13,10 +13,12 @@ import numpy as np
 
 from ope_jax.candidates.action_basis import ActionBasis
 from ope_jax.candidates.batch import Batch
+from ope_jax.candidates.scores import broken_finding, is_broken
 from ope_jax.core import budgets
 from ope_jax.core.arrays import Array, PyTree
 from ope_jax.core.blockwise import blockwise, take_rows
 from ope_jax.core.errors import InputError
+from ope_jax.core.findings import Finding
 from ope_jax.core.steps import Steps
 from ope_jax.models.cross_fitting import can_fold, fitting_rows
 from ope_jax.models.features import StateCoder, input_width
@@ -49,6 +51,7 @@ class Design:
     cuts: np.ndarray  # where each pair begins and ends
     features: np.ndarray  # [rows, M] times the root of the row's weight
     roots: np.ndarray  # [rows]
+    broken: tuple[Finding, ...]  # of the candidates that gave no number
 
     @classmethod
     def of(cls, batch: Batch, choices: int, extra: int, seed: int) -> "Design":
@@ -60,11 +63,16 @@ class Design:
         cell = steps.folds(FOLDS, seed)[rows] * choices + np.asarray(steps.actions, int)[rows]
         order = np.argsort(cell, kind="stable")
         roots = np.sqrt(_importance(steps)[rows[order]], dtype=np.float32)
-        favour = _favour(np.exp(batch.take(rows[order]).scores.logp))
-        features = np.column_stack([favour, expansion(inputs[order]) @ expansion.mixing])
+        logp = np.asarray(batch.take(rows).scores.logp)
+        broken = [
+            broken_finding(steps.take(rows), k, bad) for k, bad in enumerate(is_broken(logp)) if bad.any()
+        ]
+        features = np.column_stack(
+            [_favour(np.exp(logp))[order], expansion(inputs[order]) @ expansion.mixing]
+        )
         features *= roots[:, None]
         cuts = np.searchsorted(cell[order], np.arange(FOLDS * choices + 1))
-        return cls(coder, expansion, rows[order], cuts, features, roots)
+        return cls(coder, expansion, rows[order], cuts, features, roots, tuple(broken))
 
     def products(self, right: np.ndarray) -> np.ndarray:
         """[folds, A, M, ...] of the features with `right`."""
@@ -180,7 +188,7 @@ class RidgeQLearner(CrossFitting):
             mean,
             ranges,
             task.seed,
-            Remarks(notes=(note,)),
+            Remarks(design.broken, (note,)),
         )
 
 
