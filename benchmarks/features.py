@@ -71,7 +71,7 @@ def scoring(form, shape):
 def checked(form, shape, propensities=True, **options):
     log, candidates = make_log(*shape) if form == "Scores" else candidates_as(form, *shape)
     log = log if propensities else replace(log, behavior_logp=None)
-    return lambda: str(evaluate(log, candidates, **options))
+    return lambda **more: str(evaluate(log, candidates, **options, **more))
 
 
 def reporting(method, shape):

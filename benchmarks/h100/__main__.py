@@ -1,4 +1,4 @@
-"""What an H100 would be asked to do, counted with no GPU: python -m benchmarks.h100 [bytes] [sharding] [launches]
+"""What an H100 would be asked to do, counted with no GPU: python -m benchmarks.h100 [bytes] [sharding] [launches] [features]
 
 These are counts from the optimised program, and no times.
 """
@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 import ope_jax as ope
+from benchmarks.features import FEATURES
 from benchmarks.h100.compiling import as_accelerator, compiled_for, like
 from benchmarks.h100.hlo import exchanged
 from benchmarks.kernel import GAMMA, plain
@@ -110,7 +111,21 @@ def count_launches():
         row(f"`evaluate`, all passes: {name}", f"{launches:,}")
 
 
+def count_features():
+    """Chiefly that each compiles."""
+    header("feature", "launches")
+    for name, make in FEATURES.items():
+        if name.startswith(("pure", "evaluate")):
+            job = make((5, 301, 23))
+            if name.startswith("evaluate"):
+                row(name, sum(launches_of(partial(job, compile=True)).values()))
+            else:
+                call = partial(job.func, **job.keywords)
+                row(name, sum(k.count for k in compiled_for(call, job.args)[0]))
+
+
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    for word in sys.argv[1:] or ("bytes", "sharding", "launches"):
-        {"bytes": count_bytes, "sharding": count_sharding, "launches": count_launches}[word]()
+    counts = {"bytes": count_bytes, "sharding": count_sharding, "launches": count_launches, "features": count_features}
+    for word in sys.argv[1:] or counts:
+        counts[word]()

@@ -174,16 +174,16 @@ class Reducer:
         width, whole = len(shift), len(sums.shift)
         factor = _factor(part, totals, block.rows.gamma, scale)
         # The log may run on past this block's last column, where its episodes keep their last weight.
-        local = factor * xp.exp(
-            (shift if whole == width else xp.pad(shift, (0, whole - width), mode="edge")) - sums.shift
-        )
+        # Nothing is concatenated here: XLA fails to compile that for a GPU.
+        columns = np.arange(whole).clip(max=width - 1)
+        local = factor * xp.exp((shift if whole == width else shift[columns]) - sums.shift)
         own = along(self.product(part), local[:width])
         if not part.normalised:
             value = (factor * sums.terms[part.term.name]).sum()
             return own - block.row_weights * divide(value, episode_count(totals))
         expected = local * divide(sums.terms[part.term.name], sums.weight)
         if whole > width:
-            expected = xp.concatenate([expected[: width - 1], expected[width - 1 :].sum(keepdims=True)])
+            expected = expected[:width] + (np.arange(width) == width - 1) * expected[width:].sum()
         spare = weight.shape[1] - width
         return own - along(weight, xp.pad(expected, (0, spare)) if spare else expected)
 
