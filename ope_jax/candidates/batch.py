@@ -193,9 +193,9 @@ class Batch:
         # Gathering from a strided array would copy all of it for every tile.
         logp, missed = budgets.at_hand(choices.logp), jax.device_get(choices.uncovered)
         uncovered = None if missed is None else 1 - np.multiply.reduceat(1 - missed, self.steps.starts, 1)
-        return StepScores(
-            np.ascontiguousarray(logp) if isinstance(logp, np.ndarray) else logp, uncovered=uncovered
-        )
+        if isinstance(logp, np.ndarray):
+            logp = np.ascontiguousarray(logp, min(logp.dtype, self.score_type))
+        return StepScores(logp, uncovered=uncovered)
 
     @property
     def place(self) -> Place:

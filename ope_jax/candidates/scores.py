@@ -84,8 +84,8 @@ class ScoreFields(Candidates):
         return one
 
     @abstractmethod
-    def copy_into(self, name: str, k: int, padding: Padding, out: np.ndarray) -> None:
-        """Fill `out` with one candidate's field, on the padding's episodes."""
+    def copy_into(self, name: str, some: slice, padding: Padding, out: np.ndarray) -> None:
+        """Fill `out` with some candidates' field, on the padding's episodes."""
 
     @abstractmethod
     def gather(self, name: str, chosen: np.ndarray, padding: Padding) -> jax.Array:
@@ -123,8 +123,8 @@ class Scores(ScoreFields):
     def _used(self, one: Array, steps: Steps) -> Array:
         return one[:, : steps.lengths.max()]
 
-    def copy_into(self, name: str, k: int, padding: Padding, out: np.ndarray) -> None:
-        padding.copy_padded(getattr(self, name)[k], out)
+    def copy_into(self, name: str, some: slice, padding: Padding, out: np.ndarray) -> None:
+        padding.copy_padded(getattr(self, name)[some], out)
 
     def gather(self, name: str, chosen: np.ndarray, padding: Padding) -> jax.Array:
         rows, steps = np.resize(padding.episodes, padding.shape[0]), np.arange(padding.shape[1])
@@ -139,8 +139,8 @@ class StepScores(ScoreFields):
     def for_episodes(self, steps: Steps) -> Scores:
         return Scores(**self.map_logged(lambda x: np.stack([steps.pad(row) for row in x])).given)
 
-    def copy_into(self, name: str, k: int, padding: Padding, out: np.ndarray) -> None:
-        padding.copy_flat(getattr(self, name)[k], out)
+    def copy_into(self, name: str, some: slice, padding: Padding, out: np.ndarray) -> None:
+        padding.copy_flat(getattr(self, name)[some], out)
 
     def gather(self, name: str, chosen: np.ndarray, padding: Padding) -> jax.Array:
         return _gathered(getattr(self, name), chosen[:, None, None], np.resize(padding.index, padding.shape))

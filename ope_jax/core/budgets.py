@@ -45,9 +45,10 @@ NUMPY_TILE_CELLS, NUMPY_CALL_CELLS = 2**17, 2**18
 # Scoring
 DOUBLE_CELLS = 2**22  # more scores than this are held in the device's precision, to halve their memory
 KEPT_SCORE_BYTES = 2**29  # between passes; the rest are worked out again
+CANDIDATE_BYTES = 2**15  # of which each candidate's sums take about so much
 
 # Reducing
-TILE_EPISODE_CELLS = 2**23  # candidates x episodes in a tile
+TILE_EPISODE_CELLS = 2**22  # candidates x episodes in a tile
 KEPT_EPISODE_CELLS = 2**24  # candidates x episodes whose own weights are kept
 RESAMPLE_TILE_CELLS = 2**24  # resamples x episodes in a tile
 RESAMPLE_PASS_CELLS = 2**22  # resamples x candidates x steps in a pass

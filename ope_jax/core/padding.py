@@ -25,19 +25,20 @@ class Padding:
         return self.steps.starts[self.episodes, None] + np.arange(self.shape[1])
 
     def copy_flat(self, source: np.ndarray, out: np.ndarray) -> np.ndarray:
-        """From [T]."""
-        if source.dtype == out.dtype:
-            source.take(self.index, out=out[: len(self.episodes)], mode="clip")
+        """From [..., T]."""
+        filled = out[..., : len(self.episodes), :]
+        if source.dtype == out.dtype and filled.flags.c_contiguous:
+            source.take(self.index, -1, filled, mode="clip")
         else:
-            out[: len(self.episodes)] = source.take(self.index, mode="clip")
+            filled[:] = source.take(self.index, -1, mode="clip")
         return out
 
     def copy_padded(self, source: np.ndarray, out: np.ndarray) -> np.ndarray:
-        """From [N, H]."""
-        count, source = len(self.episodes), source[:, : self.shape[1]]
+        """From [..., N, H]."""
+        count, source = len(self.episodes), source[..., : self.shape[1]]
         first, last = self.episodes[[0, -1]]
-        rows = source[first : last + 1] if last - first + 1 == count else source[self.episodes]
-        out[:count, : source.shape[1]] = rows
+        rows = slice(first, last + 1) if last - first + 1 == count else self.episodes
+        out[..., :count, : source.shape[-1]] = source[..., rows, :]
         return out
 
     def per_episode(self, source: Array, dtype: np.typing.DTypeLike) -> np.ndarray:

@@ -26,6 +26,8 @@ from ope_jax.evaluation.tiles import Tile
 
 # (plan, one candidate's reducer, what is given for that candidate, what is given for the tile)
 Pass: TypeAlias = Callable[[Plan, Reducer, PyTree, PyTree], PyTree]
+COPIED = 2**15  # cells at once, which stay in cache
+SUMS = 32  # rows that take as much room as a candidate's column sums
 
 
 def dispatch(
@@ -60,7 +62,7 @@ def dispatch(
 
 def _call_size(tile: Tile, workers: int) -> int:
     """Candidates a call. If compiled, a power of two, so that there are few sizes."""
-    count, cells = tile.scores.count, math.prod(tile.shape)
+    count, cells = tile.scores.count, (tile.shape[0] + SUMS) * tile.shape[1]
     if not tile.compiled:
         return min(max(1, budgets.NUMPY_CALL_CELLS // cells), count)
     return 1 << max(0, round(np.log2(min(budgets.device().call_cells / cells, count / workers))))
@@ -84,10 +86,9 @@ def _call(
     device: jax.Device,
 ) -> PyTree:
     scores, dtype = tile.scores, shared[0].gamma.dtype
-    # A compiled call is always full: the last candidate is repeated.
-    chosen = np.arange(start, start + size if tile.compiled else min(start + size, scores.count)).clip(
-        max=scores.count - 1
-    )
+    stop, few = min(start + size, scores.count), max(1, COPIED // math.prod(tile.shape))
+    # A compiled call is always full. What it gives for the spare places is dropped.
+    chosen = np.arange(start, start + size if tile.compiled else stop).clip(max=stop - 1)
     with np.errstate(all="ignore"):  # padding holds anything, and what overflows is caught by its verdict
         staged = {}
         for name in scores.given.keys() & SCORES_PER_STEP:
@@ -97,8 +98,9 @@ def _call(
                 )
                 continue
             staged[name] = _staging(worker, name, (len(chosen), *tile.shape), dtype)
-            for out, k in zip(staged[name], chosen, strict=True):
-                scores.copy_into(name, k, tile, out)
+            for first in range(start, stop, few):
+                last = min(first + few, stop)
+                scores.copy_into(name, slice(first, last), tile, staged[name][first - start : last - start])
         after = None if scores.v_end is None else tile.per_episode(scores.v_end[chosen], dtype)
         inputs = (
             *shared,

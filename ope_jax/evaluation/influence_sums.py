@@ -20,8 +20,9 @@ class Pairing(NamedTuple):
     products: np.ndarray  # for the headlines; see `products`
 
     def merge(self, other: "Pairing") -> "Pairing":
+        """It uses this one up."""
         gains = {name: merge_moments(x, other.gains[name]) for name, x in self.gains.items()}
-        return Pairing(gains, self.products + other.products)
+        return Pairing(gains, np.add(self.products, other.products, out=self.products))
 
 
 def pair(
@@ -58,7 +59,8 @@ def as_factor(products: np.ndarray, units: int) -> np.ndarray:
     """[K + 1, r] whose rows' products are the covariances. It does not depend on the order of the candidates."""
     scale = np.sqrt(units / max(units - 1, 1))
     if len(products) > SKETCH // 2:
-        return products * scale
+        products = products[:, products.any(0)]
+        return np.multiply(products, scale, out=products)
     size = np.sqrt(np.maximum(np.diag(products), 1e-300))
     values, vectors = np.linalg.eigh(np.nan_to_num(products / size / size[:, None]))
     root = (vectors * np.sqrt(values.clip(0))) @ vectors.T

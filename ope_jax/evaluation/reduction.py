@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import chain, starmap
+from operator import iadd
 from typing import Any, NamedTuple, TypeAlias, cast
 
 import jax
@@ -84,7 +85,7 @@ def reduce_log(log: ScoredLog, agenda: Agenda) -> Reduction:
 
     def products_for(names: list[str]) -> np.ndarray:
         found = reduce(
-            np.add,
+            iadd,
             (products(terms, scales, names, at) for terms, at in kept or starmap(_influence, spreads())),
         )
         return found if by_cluster else merge_hosts(found, np.add)
@@ -99,8 +100,10 @@ def _first_passes(log: ScoredLog, plan: Plan) -> tuple[ScoredLog, Totals, dict[s
     whole = log.checked.size and not log.request.all_hosts and len(first.episodes) == log.census.episodes
     if whole and not ("clusters" in plan.inputs and plan.blends):
         ((_, (totals, shares, spread)),) = dispatch(_all_passes, plan, chain([first], tiles))
-        return log, float64(totals), float64(shares), lambda: [(first, spread)]
-    totals, census = merged_totals(log, dispatch(_first_pass, plan, chain([first], tiles)))
+        return log, float64(totals), float64(shares), partial(list, [(first, spread)])
+    tiles = chain(iter([first]), tiles)
+    del first  # or its scores would be held through all the passes
+    totals, census = merged_totals(log, dispatch(_first_pass, plan, tiles))
     log = replace(log, checked=log.checked.counted(census))
     per_step = {part.weights.name for part in plan.parts if part.weights.per_step}
 

@@ -101,11 +101,14 @@ class ScoredLog:
 def score_batches(checked: CheckedLog, models: Models) -> ScoredLog:
     """A log in memory is scored now, as far as the budget allows; the rest, and a stream, on each pass."""
     log, kept, size = ScoredLog(checked, models), [], 0
+    room = budgets.KEPT_SCORE_BYTES - budgets.CANDIDATE_BYTES * log.count
     if checked.batches.stream is None:
         for batch, scored in log.batches("scoring"):
             kept.append((batch, scored))
             size += sum(leaf.nbytes for leaf in jax.tree.leaves(batch.annotated))
-            whole = size * checked.census.steps / sum(len(each.steps.rewards) for each, _ in kept)
-            if max(size, whole / 4) > budgets.KEPT_SCORE_BYTES:  # a small part saves little
+            share = sum(len(each.steps.rewards) for each, _ in kept) / checked.census.steps
+            if size > 4 * share * room:  # a small part would save little
+                return log
+            if size > room:
                 break
     return replace(log, kept=tuple(kept))

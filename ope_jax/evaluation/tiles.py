@@ -59,7 +59,7 @@ class Tile(Padding):
 
 def tiles_of(log: ScoredLog, plan: Plan, label: str, most_rows: int = 2**31) -> Iterator[Tile]:
     """One pass over the log."""
-    most_rows = min(most_rows, max(budgets.TILE_EPISODE_CELLS // log.count, 2**10))
+    most_rows = min(most_rows, max(budgets.TILE_EPISODE_CELLS // log.count, 2**8))
     for batch, scored in log.batches(label):
         steps, census, extents = batch.steps, scored.census, batch.steps.lengths
         if _corrects_censoring(batch.scores, census):  # the step that the logger left out takes a column

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
 
@@ -12,7 +11,7 @@ from benchmarks.control.run import outcome
 from ope_jax.core.steps import pack
 from ope_jax.models.actions import action_limit
 from ope_jax.models.dynamics import values
-from ope_jax.models.networks.soap import scale_by_soap
+from ope_jax.models.networks.soap import refreshing_scan, scale_by_soap
 from ope_jax.worlds.linear import linear_policies, linear_world
 
 WORLD = linear_world(0, horizon=25)
@@ -80,7 +79,7 @@ def test_soap_finds_the_principal_axes_of_the_gradients():
     rng, soap = np.random.default_rng(0), scale_by_soap()
     axes = np.linalg.qr(rng.normal(size=(4, 4)))[0]
     gradients = np.float32(axes * [27, 9, 3, 1] @ rng.normal(size=(128, 4, 50)))
-    state = jax.lax.scan(
+    state = refreshing_scan(
         lambda state, x: (soap.update(x, state)[1], None), soap.init(gradients[0]), gradients
     )[0]
     np.testing.assert_allclose(np.abs(axes.T @ state[1][0].basis), np.eye(4), atol=0.05)

@@ -50,7 +50,7 @@ class CountedQ:
         steps, logp, task = _renamed(batch.steps, self.states), batch.scores.logp, self.model.task
         if task.reused:
             self._require_same(steps, logp)
-        fields = self.model.predict(steps)
+        fields = self.model.predict(steps, batch.score_type)
         if task.marginal and steps.behavior_logp is not None:
             fields["log_marginal"] = self.model.log_marginal(steps, log_ratios(logp, steps))
         for values in fields.values():

@@ -74,7 +74,7 @@ class TabularModel:
         fold = steps.folds(self.planner.tables[0].folds, self.task.seed)[steps.episode]
         return find(self.states, steps.observations), fold, _by_step(steps.step, self.planner.horizon)
 
-    def predict(self, steps: Steps) -> dict[str, np.ndarray]:
+    def predict(self, steps: Steps, dtype: np.typing.DTypeLike = float) -> dict[str, np.ndarray]:
         """Fields of `Scores` for whole episodes: q and v [K, T]; v_end [K, N] if continuing."""
         (state, fold, by_step), action = self._locate(steps), np.asarray(steps.actions, np.int64)
         everything = [np.arange(len(state))]
@@ -83,7 +83,7 @@ class TabularModel:
             self.planner.tables, by_step if self.planner.tables[1:] else everything, strict=True
         ):
             row[at] = table.rows(state[at], action[at], fold[at])
-        q, v = np.empty((2, len(self.probs), len(state)))
+        q, v = np.empty((2, len(self.probs), len(state)), dtype)
         for block in self.blocks:
             values: Iterable[QAndV] = block.values or self.planner.backward(block.probs)
             for at, (q_now, v_now) in zip(

@@ -12,7 +12,7 @@ import optax
 from ope_jax.core import budgets
 from ope_jax.core.arrays import Array, PyTree
 from ope_jax.core.compiling import quick_jit
-from ope_jax.models.networks.soap import scale_by_soap
+from ope_jax.models.networks.soap import refreshing_scan, scale_by_soap
 from ope_jax.models.networks.trunk import Arrays, lecun_normal
 
 BATCH, ROUND, HELD_OUT = 256, 128, 2048  # steps in an update; updates in a call; steps that judge each call
@@ -115,7 +115,7 @@ def _round(
         )
         return (params, moments), None
 
-    state = jax.lax.scan(update, state, (batches, shares))[0]
+    state = refreshing_scan(update, state, (batches, shares))[0]
     if judge is None:
         return state, best
     error = model.apply(state[0], judge, method="loss")[1]

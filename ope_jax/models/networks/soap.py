@@ -4,6 +4,7 @@ On these small regressions it reaches a given error in several times fewer updat
 not rotated, so candidates' heads never mix.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -27,6 +28,8 @@ class Rotated(NamedTuple):
 
 
 def scale_by_soap(b1: float = 0.9, b2: float = 0.99) -> optax.GradientTransformation:
+    """Run it in `refreshing_scan`."""
+
     def init(params: PyTree) -> PyTree:
         return np.zeros((), np.float32), [_start(x) for x in jax.tree.leaves(params)]
 
@@ -35,18 +38,31 @@ def scale_by_soap(b1: float = 0.9, b2: float = 0.99) -> optax.GradientTransforma
         states, changes = zip(
             *(_step(*each, b1, b2) for each in zip(state[1], leaves, strict=True)), strict=True
         )
-        bases = jax.lax.cond(
-            count % REFRESH == 0,
-            lambda: list(map(_refreshed, states)),
-            lambda: [each.basis for each in states],
-        )
         unbiasing = jnp.sqrt(1 - b2**count) / (1 - b1**count)
-        return (
-            jax.tree.unflatten(structure, [unbiasing * x for x in changes]),
-            (count, [each._replace(basis=basis) for each, basis in zip(states, bases, strict=True)]),
-        )
+        return jax.tree.unflatten(structure, [unbiasing * x for x in changes]), (count, list(states))
 
     return optax.GradientTransformation(init, update)
+
+
+def refreshing_scan(
+    step: Callable[[PyTree, PyTree], PyTree], state: PyTree, items: PyTree, updates: int = 1
+) -> PyTree:
+    """`lax.scan` of steps of so many `updates`, which keeps the bases in `state` fresh.
+
+    A condition on the count would do, but a GPU waits for the host at each.
+    """
+    every = REFRESH // updates
+    if not 0 < every <= len(jax.tree.leaves(items)[0]):  # left to a loop inside this one, or around it
+        return jax.lax.scan(step, state, items)
+
+    def some(state: PyTree, items: PyTree) -> PyTree:
+        state, found = jax.lax.scan(step, state, items)
+        return jax.tree.map(_refreshed, state, is_leaf=lambda x: isinstance(x, Rotated)), found
+
+    state, found = jax.lax.scan(
+        some, state, jax.tree.map(lambda x: x.reshape(-1, every, *x.shape[1:]), items)
+    )
+    return state, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), found)
 
 
 def _start(x: Array) -> Rotated:
@@ -70,8 +86,8 @@ def _step(state: Rotated, gradient: Array, b1: float, b2: float) -> tuple[Rotate
     ).reshape(gradient.shape)
 
 
-def _refreshed(state: Rotated) -> Array | None:
+def _refreshed(state: PyTree) -> PyTree:
     """One step of the QR algorithm, which follows the eigenvectors as they drift."""
-    if state.basis is None or state.covariance is None:
-        return None
-    return jnp.linalg.qr(state.covariance @ state.basis)[0]
+    if not isinstance(state, Rotated) or state.basis is None or state.covariance is None:
+        return state
+    return state._replace(basis=jnp.linalg.qr(state.covariance @ state.basis)[0])

@@ -23,7 +23,7 @@ from ope_jax.core.arrays import Array, PyTree, device_float
 from ope_jax.core.compiling import quick_jit
 from ope_jax.core.steps import Steps
 from ope_jax.models.cross_fitting import FOLDS, fold_steps
-from ope_jax.models.networks.soap import scale_by_soap
+from ope_jax.models.networks.soap import refreshing_scan, scale_by_soap
 from ope_jax.models.networks.trunk import Arrays, Network, as_network, forward, squared_size
 from ope_jax.models.threads import side_by_side
 from ope_jax.models.training import Training
@@ -208,9 +208,9 @@ def _round(
         staggered = (np.arange(size)[:, None] + np.arange(count)) % size * total + np.arange(count)
         minibatches = jax.tree.map(lambda x: x.reshape(size * total, *x.shape[2:])[staggered], examples)
         gains = _shrinking_gains(objective, outputs[objective.first :][:size], examples) @ scales
-        return jax.lax.scan(update, state, minibatches)[0], (fitted, held_out, gains)
+        return refreshing_scan(update, state, minibatches)[0], (fitted, held_out, gains)
 
-    state, (*watched, gains) = jax.lax.scan(stretch, state, jnp.arange(0, WINDOW, size))
+    state, (*watched, gains) = refreshing_scan(stretch, state, jnp.arange(0, WINDOW, size), size)
     # Only the first stretch opens episodes.
     fitted, held_out = (
         {name: x[0] if name == "value" else x.mean(0) for name, x in side.items()} for side in watched
