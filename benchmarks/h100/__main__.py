@@ -78,26 +78,14 @@ def launches_of(job):
     calls, launches, run = Counter(), Counter(), compiling.Compiled.__call__
 
     def counted(self, *arguments):
-        static = tuple((i, arguments[i]) for i in self.static)
-        leaves, tree = jax.tree.flatten([x for i, x in enumerate(arguments) if i not in self.static])
-        calls[
-            self.function, static, tree, tuple(like(*np.shape(x), dtype=jax.typeof(x).dtype) for x in leaves)
-        ] += 1
+        call, leaves = self.bound(*arguments)
+        calls[call.__wrapped__, tuple(like(*np.shape(x), dtype=jax.typeof(x).dtype) for x in leaves)] += 1
         return run(self, *arguments)
 
     with as_accelerator(), patch.object(compiling.Compiled, "__call__", counted):
         job()
-    for (function, static, tree, leaves), times in calls.items():
-
-        def call(*arguments, function=function, static=static):
-            arguments = list(arguments)
-            for i, x in static:
-                arguments.insert(i, x)
-            return function(*arguments)
-
-        launches[function.__name__] += times * sum(
-            k.count for k in compiled_for(call, tree.unflatten(leaves))[0]
-        )
+    for (function, leaves), times in calls.items():
+        launches[function.__name__] += times * sum(k.count for k in compiled_for(function, leaves)[0])
     return launches
 
 

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, lru_cache, partial, wraps
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import jax
@@ -43,30 +43,34 @@ class Compiled:
         self.function, self.static = function, static
 
         @lru_cache(REMEMBERED)
-        def jitted(_: object) -> Any:
-            own = wraps(function)(
-                lambda *arguments: function(*arguments)
-            )  # JAX's caches live as long as this
-            known = [
-                each
-                for each in (options or {}).items()
-                if jax.default_backend() == "cpu" and _is_known(*each)
-            ]
-            return jax.jit(own, static_argnums=static, compiler_options=dict(known) or None)
+        def jitted(fixed: tuple, structure: Any) -> Any:
+            # JAX is shown only the arrays. Its caches would keep the rest, and all that a function closes over.
+            def call(*leaves: Any) -> Any:
+                arguments = structure.unflatten(leaves)
+                for place, x in zip(static, fixed, strict=True):
+                    arguments.insert(place, x)
+                return function(*arguments)
+
+            call.__name__, on_cpu = function.__name__, jax.default_backend() == "cpu"
+            known = dict(each for each in (options or {}).items() if on_cpu and _is_known(*each))
+            return jax.jit(call, compiler_options=known or None)
 
         self.jitted, self.lock = jitted, threading.Lock()
 
-    def _for(self, arguments: tuple) -> Any:
-        key = tuple(x if i in self.static else jax.tree.structure(x) for i, x in enumerate(arguments))
+    def bound(self, *arguments: Any) -> tuple[Any, list[Any]]:
+        """A jitted function of arrays alone, and those arrays."""
+        leaves, structure = jax.tree.flatten([x for i, x in enumerate(arguments) if i not in self.static])
         with self.lock:  # or threads that start together would each compile their own
-            return self.jitted(key)
+            return self.jitted(tuple(arguments[i] for i in self.static), structure), leaves
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._for(arguments)(*arguments)
+        call, leaves = self.bound(*arguments)
+        return call(*leaves)
 
     def shapes(self, *arguments: Any) -> Any:
         """Of the result, with nothing run."""
-        return self._for(arguments).eval_shape(*arguments)
+        call, leaves = self.bound(*arguments)
+        return call.eval_shape(*leaves)
 
 
 def quick_jit(*static: int) -> Callable[[Callable[..., Any]], Compiled]:

@@ -13,6 +13,7 @@ import pytest
 from flax.serialization import to_bytes
 
 import ope_jax as ope
+from benchmarks.tables import write_table
 from ope_jax.cli import settings
 from ope_jax.logs.formats import sources
 from tests.logs.samples import CSV, figures, random_table
@@ -172,3 +173,16 @@ def test_nothing_heavy_is_imported_without_need(arguments, unneeded, log):
     done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "argparse" in imported and not imported & unneeded
+
+
+def test_a_second_run_compiles_nothing(tmp_path):
+    table = write_table(tmp_path / "log.parquet", 2000, 2)
+    script = "import ope_jax.core.budgets as b; b.COMPILE_COMMAND_CELLS = b.COMPILE_CELLS = 0; import ope_jax.__main__"
+    env = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_ENABLE_COMPILATION_CACHE": "true"}
+
+    def run():
+        command = [sys.executable, "-c", script, "evaluate", table, "--gamma", "0.9"]
+        return subprocess.check_output(command, env=env), sorted((tmp_path / "ope-jax").iterdir())
+
+    first = run()
+    assert first[1] and run() == first

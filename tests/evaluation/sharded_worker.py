@@ -19,6 +19,7 @@ import numpy as np  # noqa: E402
 from jax.sharding import AxisType, NamedSharding, PartitionSpec  # noqa: E402
 
 import ope_jax as ope  # noqa: E402
+from benchmarks.features import candidates_as  # noqa: E402
 from tests.evaluation.test_evaluate import batches, exact, skewed_log  # noqa: E402
 from tests.pure.test_estimate import assert_same  # noqa: E402
 from tests.reference import random_log  # noqa: E402
@@ -45,10 +46,23 @@ def check_pure(over, axis_type):
         .compile()
     )
     assert_same(jax.tree.map(lambda x: x.addressable_data(0), call(*placed)), exact(*log), 1e-5)
-    for shape in re.findall(
-        r"= \w+\[([\d,]*)\]\S* (?:all-gather|all-to-all|all-reduce|collective-permute)", call.as_text()
-    ):
-        assert np.prod([int(n) for n in shape.split(",") if n]) < 250, f"the log travels: {shape} over {over}"
+    assert_only_sums_travel(call)
+
+
+def assert_only_sums_travel(call):
+    collectives = r"= \w+\[([\d,]*)\]\S* (?:all-gather|all-to-all|all-reduce|collective-permute)"
+    for shape in re.findall(collectives, call.as_text()):
+        assert np.prod([int(n) for n in shape.split(",") if n]) < 250, f"the log travels: {shape}"
+
+
+def check_score():
+    episodes, policies = log = candidates_as("Policies", 4, 1000, 7)
+    mesh = jax.make_mesh((DEVICES,), ("x",), axis_types=(AxisType.Auto,))
+    for ours, theirs in (("x",), ()), ((), ("x",)):
+        placed = place(episodes, mesh, *ours), place(policies, mesh, *theirs)
+        call = jax.jit(ope.score).lower(*placed).compile()
+        np.testing.assert_allclose(call(*placed).logp, ope.score(*log).logp, atol=1e-5)
+        assert_only_sums_travel(call)
 
 
 def check_evaluate():
@@ -67,6 +81,7 @@ check_pure("episodes", AxisType.Auto)
 check_pure("candidates", AxisType.Auto)
 check_evaluate()
 if PROCESSES == 1:
+    check_score()
     check_pure("episodes", AxisType.Explicit)
     check_pure("candidates", AxisType.Explicit)
     log = random_log(1, 200, 7, candidates=4)
