@@ -46,20 +46,20 @@ def in_fresh_process(*args):
         return pool.submit(ours, *args).result()
 
 
-def peer_curves(problem, which, updates):
-    """[candidate, report, (seconds, value)]."""
-    steps = pack(problem.episodes)
+def peer_curves(steps, layers, gamma, updates, bound=None):
+    """[candidate, report, (seconds, value)] for tanh networks, whose `layers` are W0, b0, W1, ... [K, ...]."""
     time_features = (steps.step / steps.lengths.max()).astype(np.float32)
     with tempfile.TemporaryDirectory() as folder:
         path = f"{folder}/log.npz"
         np.savez(
             path,
             observations=np.column_stack([steps.observations, time_features]),
-            actions=steps.actions,
+            actions=steps.actions.clip(-bound, bound) if bound else steps.actions,
             rewards=steps.rewards.astype(np.float32),
             ends=steps.step == steps.lengths[steps.episode] - 1,
-            weights=np.pad(problem.candidates.params[which], ((0, 0), (0, 1), (0, 0))),
-            gamma=problem.gamma,
+            gamma=gamma,
+            bound=bound or 0,
+            **layers | {"W0": np.pad(layers["W0"], ((0, 0), (0, 1), (0, 0)))},
         )
         script = Path(__file__).with_name("fqe_peer.py")
         command = [os.environ["OPE_JAX_PEER_PYTHON"], script, path, str(updates), str(REPORT_EVERY)]
@@ -87,7 +87,9 @@ def main():
         row(f"`{name}`, {COUNT} candidates", seconds[name], warm, f"{error(values):.1%}", f"{bar:.1%}")
     if "OPE_JAX_PEER_PYTHON" not in os.environ:
         return
-    curves = peer_curves(problem, which, args.peer_updates)
+    weights = problem.candidates.params[which]
+    layers = {"W0": weights, "b0": 0 * weights[:, 0]}
+    curves = peer_curves(pack(problem.episodes), layers, problem.gamma, args.peer_updates)
     errors = error(curves[..., 1].T, which)
     worst_later = np.maximum.accumulate(errors[::-1])[::-1]
     stop = int(np.argmax(worst_later <= max(bar, errors[-1])))
