@@ -41,6 +41,7 @@ COMPILE_CELLS = 2**22  # candidates x padded steps, in episodes of about one len
 COMPILE_COMMAND_CELLS = 2**26  # a command runs once, so compiling pays later
 NUMPY_OVERHEAD_CELLS = 2**12  # what Python adds, for each candidate and tile
 NUMPY_TILE_CELLS, NUMPY_CALL_CELLS = 2**17, 2**18
+CACHED_CELLS = 2**15  # that NumPy works on at once, in a long chain of operations
 
 # Scoring
 DOUBLE_CELLS = 2**22  # more scores than this are held in the device's precision, to halve their memory

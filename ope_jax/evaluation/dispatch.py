@@ -26,7 +26,6 @@ from ope_jax.evaluation.tiles import Tile
 
 # (plan, one candidate's reducer, what is given for that candidate, what is given for the tile)
 Pass: TypeAlias = Callable[[Plan, Reducer, PyTree, PyTree], PyTree]
-COPIED = 2**15  # cells at once, which stay in cache
 SUMS = 32  # rows that take as much room as a candidate's column sums
 
 
@@ -86,7 +85,7 @@ def _call(
     device: jax.Device,
 ) -> PyTree:
     scores, dtype = tile.scores, shared[0].gamma.dtype
-    stop, few = min(start + size, scores.count), max(1, COPIED // math.prod(tile.shape))
+    stop, few = min(start + size, scores.count), max(1, budgets.CACHED_CELLS // math.prod(tile.shape))
     # A compiled call is always full. What it gives for the spare places is dropped.
     chosen = np.arange(start, start + size if tile.compiled else stop).clip(max=stop - 1)
     with np.errstate(all="ignore"):  # padding holds anything, and what overflows is caught by its verdict

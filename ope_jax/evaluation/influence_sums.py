@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ope_jax.core import budgets
 from ope_jax.core.arrays import hash_ids
 from ope_jax.estimators.auxiliary import LOGGED
 from ope_jax.estimators.moments import Moments, merge_moments, moments
@@ -30,8 +31,14 @@ def pair(
 ) -> Pairing:
     """`scales` holds the unit [K] of the influence terms, for each estimator that could be a headline."""
     logged = influence[LOGGED.name][0]
-    gains = {name: moments(_scaled(influence[name], scale) - logged) for name, scale in scales.items()}
-    return Pairing(gains, products(influence, scales, headlines, places))
+
+    def gains(terms: np.ndarray, scale: np.ndarray) -> Moments:
+        few = max(1, budgets.CACHED_CELLS // len(logged))
+        each = (_scaled(terms[k : k + few], scale[k : k + few]) - logged for k in range(0, len(terms), few))
+        return Moments(*np.concatenate(list(map(moments, each)), 1))
+
+    found = {name: gains(influence[name], scale) for name, scale in scales.items()}
+    return Pairing(found, products(influence, scales, headlines, places))
 
 
 def products(

@@ -54,7 +54,7 @@ def reduce_log(log: ScoredLog, agenda: Agenda) -> Reduction:
     census, merge_hosts, limits = log.census, log.request.merge_hosts, return_limits(log)[0]
     headlines = [each for each in plan.estimators if each.name in agenda.possible]
     scales = {each.name: np.exp(scaled_value_of(each, totals, shares, log.gamma)[1]) for each in headlines}
-    keep = len(scales) > 1 and len(plan.kept) * log.count * census.episodes <= budgets.KEPT_EPISODE_CELLS
+    keep = len(scales) > 1 and len(scales) * log.count * census.episodes <= budgets.KEPT_EPISODE_CELLS
     by_cluster = None if census.clusters is None else ClusterSums(census.clusters)
     summary, pairing, kept, broken = None, None, [], dict[int, Finding]()
     for tile, spread in spreads():

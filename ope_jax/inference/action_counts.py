@@ -1,9 +1,11 @@
 """What the logged actions say of the logged propensities, whatever the candidates are."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
+from ope_jax.core import budgets
 from ope_jax.core.arrays import Array, divide
 from ope_jax.core.checks import is_discrete
 from ope_jax.core.findings import Finding, Verdict
@@ -46,30 +48,26 @@ def count_actions(steps: Steps) -> ActionCounts | None:
     taken = np.asarray(steps.actions)
     if taken.ndim != 1 or not (is_discrete(taken) or (taken % 1 == 0).all()):
         return None
-    action, seen = np.clip(taken, -1, MAX_CELLS - 1, dtype=float).astype(np.int64), steps.observations
-    pooled = (action < 0) | (action == MAX_CELLS - 1)  # ids too large to count by are left out
-    size = int(action.max(initial=0, where=~pooled)) + 1
+    seen, countable = steps.observations, (taken >= 0) & (taken < np.float64(MAX_CELLS - 1))
+    action = np.where(countable, taken, 0).astype(np.int32)  # ids too large to count by are left out
+    size = int(action.max()) + 1
     by_state = isinstance(seen, np.ndarray) and seen.ndim == 1 and is_discrete(seen)
     by_state = by_state and seen.min() >= 0 and (int(seen.max()) + 1) * size <= MAX_CELLS
     states = int(seen.max()) + 1 if by_state else 1
-    cell = np.where(pooled, states * size, seen.astype(np.int64) * size + action if by_state else action)
-    logp = np.zeros(len(action)) if steps.behavior_logp is None else steps.behavior_logp.astype(float)
-    inverse, weight = (
-        np.exp(-np.maximum(logp, LEAST_LOG)),
-        None if steps.weights is None else steps.step_weights,
-    )
-    implied = inverse if weight is None else inverse * weight
-    sums = np.stack(
-        [
-            np.bincount(2 * cell + (inverse < 2 / TOLERATED), x, 2 * states * size + 2).reshape(-1, 2)
-            for x in (
-                None,
-                weight,
-                implied,
-                implied * np.maximum(inverse - 1, 0) * _dependence(steps, action + 1),
-            )
-        ]
-    )
+    cell = np.where(countable, seen.astype(np.int32) * size + action if by_state else action, states * size)
+    logp = np.zeros(len(action)) if steps.behavior_logp is None else steps.behavior_logp
+    weights = None if steps.weights is None else steps.step_weights
+
+    def summed(at: slice) -> np.ndarray:
+        inverse = np.exp(-np.maximum(logp[at], LEAST_LOG, dtype=float))
+        weight, bins = None if weights is None else weights[at], 2 * cell[at] + (inverse < 2 / TOLERATED)
+        implied = inverse if weight is None else inverse * weight
+        terms = None, weight, implied, implied * np.maximum(inverse - 1, 0)
+        return np.array([np.bincount(bins, x, 2 * states * size + 2).reshape(-1, 2) for x in terms], float)
+
+    block = max(budgets.CACHED_CELLS, 4 * states * size)
+    sums = reduce(np.add, (summed(slice(start, start + block)) for start in range(0, len(cell), block)))
+    sums[-1] *= _dependence(steps, np.where(countable, action.astype(np.int64) + 1, 0))
     cells = sums[:, :-1].sum(-1).reshape(-1, states, size)
     return ActionCounts(Counts(*cells), bool(by_state), Counts(*sums.sum(1)))
 
