@@ -33,7 +33,8 @@ def is_ambiguous(policy: Policy, observations: PyTree) -> Array:
 def _looks_normalised(output: Array) -> Array:
     """Most rows, that is: a few logits do by chance. Equal entries mean the same either way."""
     rows = jnp.atleast_2d(floats(output))
-    telling = rows.max(-1) > rows.min(-1)
+    fresh = (rows != jnp.roll(rows, 1, 0)).any(-1).at[0].set(True)  # a run, such as padding, counts once
+    telling = fresh & (rows.max(-1) > rows.min(-1))
     alike = telling & (rows.min(-1) >= 0) & (jnp.abs(rows.sum(-1) - 1) <= NEAR_ONE)
     return 2 * alike.sum() > telling.sum()
 

@@ -174,10 +174,7 @@ class Batch:
         if self.annotated or not (self.candidates.compiled and budgets.device().resident):
             return self
         length, size = len(self.steps.rewards), self.block_size(None)
-        blocks = [
-            self.choose((start + np.arange(size)).clip(max=length - 1), None)
-            for start in range(0, length, size)
-        ]
+        blocks = [self.choose((start + np.arange(size)) % length, None) for start in range(0, length, size)]
         found = jax.tree.map(lambda *x: jnp.concatenate(x, 1)[:, :length], *blocks)
         return replace(self, annotated=self.scores_of(found))
 

@@ -36,7 +36,8 @@ def blockwise(
     for group, rows in enumerate(groups):
         for start in range(0, max(len(rows), whole is None), size):  # at least once, to learn the shapes
             at = rows[start : start + size]
-            found = jax.device_get(predict(group, np.resize(at, size)))
+            # Not filled with repeats: what is judged from a block as a whole would then rest on a few rows.
+            found = jax.device_get(predict(group, np.append(at, np.arange(size - len(at)) % length)))
             if whole is None:
                 whole = jax.tree.map(lambda x: np.zeros((len(x), length, *x.shape[2:]), dtype), found)
             for out, part in zip(jax.tree.leaves(whole), jax.tree.leaves(found), strict=True):

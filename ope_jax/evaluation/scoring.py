@@ -94,7 +94,7 @@ class ScoredLog:
     @cached_property
     def inputs(self) -> frozenset[str]:
         """Which of the things that estimators need are at hand."""
-        batch = self.kept[0][0] if self.kept else self.models.annotate(self.checked.sample.take(np.arange(1)))
+        batch = self.kept[0][0] if self.kept else self.models.annotate(self.checked.sample.random_part(256))
         return given_inputs(batch.steps.behavior_logp, batch.scores, batch.steps.clusters is not None)
 
 

@@ -262,3 +262,17 @@ def test_a_policy_that_returns_probabilities_is_not_read_as_logits():
 def test_checkpoints_that_are_not_a_list_of_arrays_are_refused(given, message):
     with pytest.raises(ope.InputError, match=message):
         ope.Policies.from_checkpoints(np.dot, given)
+
+
+def test_one_row_of_logits_that_sums_to_one_is_not_taken_for_probabilities():
+    seen = np.random.default_rng(0).normal(size=(700, 20, 2)).astype(np.float32)
+    seen[[0, -1], 0] = 0.3, 0.7
+    lengths = np.append(np.full(683, 3), np.zeros(17, int))  # one step more than a block, and mostly padding
+    seen[682, 2] = 0.3, 0.7
+    episodes = ope.Episodes(seen[..., 0], lengths, np.full((700, 20), -0.7), np.zeros((700, 20), int), seen)
+    bare, named = (ope.Policies.from_functions([f]) for f in (lambda x: x, ope.Categorical))
+    np.testing.assert_allclose(*(ope.score(episodes, x).logp for x in (bare, named)), 1e-6, equal_nan=False)
+    found = (
+        ope.evaluate(episodes, x, gamma=1, q=None).evidence.estimates.value["wis"] for x in (bare, named)
+    )
+    np.testing.assert_allclose(*found, 1e-6)
