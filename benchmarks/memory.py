@@ -8,7 +8,12 @@ import ope_jax as ope
 from benchmarks.features import candidates_as
 from benchmarks.timing import header, peak_megabytes, row, run_process
 
-MANY = [("Tabular", 10_000, 20, 10), ("Tabular", 10_000, 100, 200), ("Tabular", 10_000, 5_000, 10), ("Policies", 10_000, 100, 200)]
+MANY = [
+    ("Tabular", 10_000, 20, 10),
+    ("Tabular", 10_000, 100, 200),
+    ("Tabular", 10_000, 5_000, 10),
+    ("Policies", 10_000, 100, 200),
+]
 
 
 def many(form, *shape):

@@ -1,4 +1,6 @@
-"""What an H100 would be asked to do, counted with no GPU: python -m benchmarks.h100 [bytes] [sharding] [launches] [features]
+"""What an H100 would be asked to do, counted with no GPU.
+
+python -m benchmarks.h100 [bytes] [sharding] [launches] [features]
 
 These are counts from the optimised program, and no times.
 """
@@ -114,6 +116,11 @@ def count_features():
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    counts = {"bytes": count_bytes, "sharding": count_sharding, "launches": count_launches, "features": count_features}
+    counts = {
+        "bytes": count_bytes,
+        "sharding": count_sharding,
+        "launches": count_launches,
+        "features": count_features,
+    }
     for word in sys.argv[1:] or counts:
         counts[word]()
