@@ -1,7 +1,7 @@
-"""d3rlpy's FQE with its default settings, for `fqe_speed` and `control.peer`. Runs in a Python that has d3rlpy, and no JAX.
+"""d3rlpy's FQE with its default settings, for `fqe_speed` and `control.peer`.
 
-Arguments: an .npz file of the log and the candidates, the number of updates, and how often to report.
-Writes [candidate, report, (seconds, value)] beside it.
+It runs in a Python that has d3rlpy, and no JAX. Arguments: an .npz file of the log and the candidates, the number of
+updates, and how often to report. Writes [candidate, report, (seconds, value)] beside it.
 """
 
 import sys
