@@ -49,6 +49,7 @@ KEPT_SCORE_BYTES = 2**29  # between passes; the rest are worked out again
 CANDIDATE_BYTES = 2**15  # of which each candidate's sums take about so much
 
 # Reducing
+LONG_LOG_EPISODES, LONG_LOG_CELLS = 2**17, 2**22  # past either, `estimate` on a CPU takes a log in blocks
 TILE_EPISODE_CELLS = 2**22  # candidates x episodes in a tile
 KEPT_EPISODE_CELLS = 2**24  # candidates x episodes whose own weights are kept
 RESAMPLE_TILE_CELLS = 2**24  # resamples x episodes in a tile

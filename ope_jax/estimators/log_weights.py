@@ -5,7 +5,7 @@ import jax
 import numpy as np
 
 from ope_jax.core.arrays import Array, namespace
-from ope_jax.estimators.memory_layout import by_step, in_rows
+from ope_jax.estimators.memory_layout import by_step, in_rows, widened
 
 # Infinities do not survive a matrix product, so two finite numbers stand in for them. Any sum that holds
 # ZERO is still an exact zero weight, and one INFINITE outweighs every ZERO in an episode.
@@ -41,7 +41,7 @@ def prefix_sum(x: Array) -> Array:
         return x @ np.triu(np.ones((width, width + -width % LANES), x.dtype))
     # Long rows are cut into chunks. Each chunk's first entry takes in the total of those before it.
     size = next((size for size in CHUNKS if width % size == 0), CHUNKS[0])
-    chunks = xp.pad(x, ((0, 0), (0, -width % size))).reshape(-1, size)
+    chunks = widened(x, -width % size).reshape(-1, size)
     totals = (chunks @ np.ones(size, x.dtype)).reshape(count, -1)
     before = prefix_sum(xp.pad(totals[:, :-1], ((0, 0), (1, 0))))[:, : totals.shape[1]]
     chunks = jax.lax.dynamic_update_slice(chunks, chunks[:, :1] + before.reshape(-1, 1), (0, 0))

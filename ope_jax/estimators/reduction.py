@@ -7,7 +7,7 @@ second pass, given the merged sums, takes each episode's influence on that value
 
 from collections.abc import Callable, Collection, Iterable
 from functools import reduce
-from operator import add
+from operator import add, mul
 from typing import NamedTuple, TypeAlias
 
 import chex
@@ -17,7 +17,7 @@ import numpy as np
 from ope_jax.core.arrays import Array, constant, divide, namespace
 from ope_jax.estimators.block import View
 from ope_jax.estimators.log_weights import ZERO, log_discounts
-from ope_jax.estimators.memory_layout import along, down
+from ope_jax.estimators.memory_layout import along, as_held, down
 
 
 class Weights(NamedTuple):
@@ -96,7 +96,7 @@ class Reducer:
     def weights(self, weights: Weights) -> tuple[Array, Array]:
         """The shift [C], and the weights [N, >= C] with each column's largest at 1."""
         if weights.name not in self._weights:
-            log, lay = weights.log(self.view), self.view.block.lay
+            log = weights.log(self.view)
             log = log if weights.per_step else log[:, None]
             # The floor keeps a column of zero weights at zero.
             shift = self._shifts.setdefault(
@@ -104,7 +104,7 @@ class Reducer:
             )
             self._weights[weights.name] = (
                 shift[: self.view.block.width],
-                lay(self.xp.exp(lay(log) - lay(shift[None]))),
+                as_held(lambda x, top: self.xp.exp(x - top), log, shift[None]),
             )
         return self._weights[weights.name]
 
@@ -119,9 +119,9 @@ class Reducer:
         key = part.weights.name, part.term.name
         if key not in self._products:
             shift, weight = self.weights(part.weights)
-            term, lay = part.term.values(self.view), self.view.block.lay
+            term = part.term.values(self.view)
             term = term if part.weights.per_step else term[:, None]
-            self._products[key] = lay(lay(weight[:, : len(shift)]) * lay(term))
+            self._products[key] = as_held(mul, weight[:, : len(shift)], term)
         return self._products[key]
 
     def totals(
@@ -154,8 +154,7 @@ class Reducer:
             return weight * weight
         # Neither step changes a value. The minimum stops XLA from turning exp(x) * exp(x) into a second exp, and
         # the choice from fusing the product into a slow kind of sum.
-        weight = self.view.block.lay(weight)
-        return self.view.block.lay(xp.where(weight == 0, 0, weight * xp.minimum(weight, 2)))
+        return as_held(lambda w: xp.where(w == 0, 0, w * xp.minimum(w, 2)), weight)
 
     def influence(self, parts: Iterable[WeightedMean], totals: Totals) -> Array:
         """The second pass: [N] each episode's influence on the value, in units of exp(`log_scale`)."""

@@ -24,6 +24,7 @@ from ope_jax.estimators.plan import Plan, given_inputs
 from ope_jax.estimators.reduction import Reducer
 from ope_jax.estimators.registry import choose_estimators
 from ope_jax.inference.estimates import Estimates, Reduced, conclude
+from ope_jax.pure.long_logs import is_long, reduce_long
 from ope_jax.pure.passes import reduce_candidate
 
 
@@ -103,6 +104,20 @@ def estimate_plan(
 
 def reduce_plan(episodes: Episodes, scores: Scores, gamma: chex.Numeric, plan: Plan, group: int) -> Reduced:
     rows = padded_log(episodes, scores, gamma)
+    reduce = _reduce_long if is_long(rows, plan) else _reduce_whole
+    totals, shares, moments, outcomes = reduce(plan, group, rows, scores)
+    uncovered = None
+    if scores.uncovered is not None:
+        block = Block(rows)
+        uncovered = divide(block.total(scores.uncovered), block.row_weights.sum())
+    reduced = Reduced(totals, shares, moments, outcomes, _units(rows), uncovered)
+    if rows.censored is None:
+        return reduced
+    endings = _endings(rows, episodes)
+    return reduced._replace(cut_short=endings.outrunning(rows.gamma), longest=endings.longest)
+
+
+def _reduce_whole(plan: Plan, group: int, rows: PaddedLog, scores: Scores) -> tuple:
     block = Block(rows)
 
     def reduce(one: Scores) -> tuple:
@@ -110,15 +125,16 @@ def reduce_plan(episodes: Episodes, scores: Scores, gamma: chex.Numeric, plan: P
         totals, shares, spread = reduce_candidate(plan, Reducer(view))
         return totals, shares, spread.moments
 
-    totals, shares, moments = map_candidates(reduce, scores, group, lanes_for(rows.rewards.size))
-    uncovered = None
-    if scores.uncovered is not None:
-        uncovered = divide(block.total(scores.uncovered), block.row_weights.sum())
-    reduced = Reduced(totals, shares, moments, outcomes_of(block), _units(rows), uncovered)
-    if rows.censored is None:
-        return reduced
-    endings = _endings(rows, episodes)
-    return reduced._replace(cut_short=endings.outrunning(rows.gamma), longest=endings.longest)
+    return *map_candidates(reduce, scores, group, lanes_for(rows.rewards.size)), outcomes_of(block)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _reduce_long(plan: Plan, group: int, rows: PaddedLog, scores: Scores) -> tuple:
+    return reduce_long(plan, rows, scores)
+
+
+# The gradient of a block would be an array of all the scores, once for every block.
+_reduce_long.defjvp(lambda plan, group, *given: jax.jvp(partial(_reduce_whole, plan, group), *given))
 
 
 def _endings(rows: PaddedLog, episodes: Episodes) -> Endings:
