@@ -1,6 +1,8 @@
 """Reading a policy's bare array, which could hold logits or probabilities. No guess is made from its values."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -23,11 +25,26 @@ def read_array(policy: Policy, observations: PyTree, output: Array) -> Categoric
     return Categorical(jnp.where(_looks_normalised(output), jnp.nan, floats(output)))
 
 
+@dataclass(frozen=True)
+class Settled:
+    """A policy's function, once its bare arrays are known not to be ambiguous."""
+
+    function: Callable[..., Any]
+
+    def __call__(self, *arguments: Any) -> Any:
+        policy, observations = partial(self.function, *arguments[:-1]), arguments[-1]
+        output = policy(observations)
+        return Categorical(output) if _is_unnamed(policy, observations, output) else output
+
+
+def _is_unnamed(policy: Policy, observations: PyTree, output: Any) -> bool:
+    return isinstance(output, (jax.Array, np.ndarray)) and not _is_normalised(policy, observations)
+
+
 def is_ambiguous(policy: Policy, observations: PyTree) -> Array:
     """Whether it returns an array that `read_array` would not read."""
     output = policy(observations)
-    bare = isinstance(output, (jax.Array, np.ndarray)) and not _is_normalised(policy, observations)
-    return _looks_normalised(output) if bare else jnp.zeros((), bool)
+    return _looks_normalised(output) if _is_unnamed(policy, observations, output) else jnp.zeros((), bool)
 
 
 def _looks_normalised(output: Array) -> Array:

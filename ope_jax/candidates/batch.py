@@ -47,6 +47,8 @@ class Scoring:
     logged_choices: int | None = None  # how many discrete actions the log shows, if no candidate tells
     bandwidth: Array | None = None
     seed: int = 0
+    typical: PyTree = None  # see `Query`
+    first: int = 0  # the number of the first candidate, if they are a group of those that the models know
 
     @property
     def told_choices(self) -> int | None:
@@ -150,9 +152,8 @@ class Batch:
 
     def choose(self, at: np.ndarray, basis: ActionBasis | None) -> Choices:
         """At the positions `at`, all at once."""
-        query = Query(
-            self.scoring.bandwidth, basis, np.array([self.scoring.seed % 2**32, at[0]], np.uint32), True
-        )
+        key = np.array([self.scoring.seed % 2**32, at[0]], np.uint32)
+        query = Query(self.scoring.bandwidth, basis, key, True, self.scoring.typical)
         candidates = self.candidates.map_logged(lambda x: x[:, at])
         return candidates.choose(take_rows(Situations.of(self.steps), at), query)
 

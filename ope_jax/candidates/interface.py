@@ -56,6 +56,7 @@ class Query(NamedTuple):
     basis: ActionBasis | None = None  # asks for `Choices.expected`
     key: Array | None = None  # for the draws that those may need
     checked: bool = False  # the checked layer asks: values may be looked at, mended and refused
+    typical: PyTree = None  # observations from all over the log, by which to judge a policy's outputs
 
 
 class Choices(NamedTuple):

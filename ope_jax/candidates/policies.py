@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ope_jax.candidates.action_basis import ActionBasis
-from ope_jax.candidates.bare_arrays import Policy, is_ambiguous
+from ope_jax.candidates.bare_arrays import Policy, Settled, is_ambiguous
 from ope_jax.candidates.host import HostFunction
 from ope_jax.candidates.interface import Candidates, Choices, Kind, Query, Reach, Situations
 from ope_jax.candidates.outputs import distribution_of, kind_of, require_one_space, uncovered_mass
@@ -134,21 +134,30 @@ class Policies(Candidates):
         return jax.device_put(self)
 
     def choose(self, situations: Situations, query: Query) -> Choices:
-        choices = (_quick_choose if query.checked else _choose)(
-            self, situations, query.bandwidth, query.basis, query.key
-        )
+        asked = situations, query.bandwidth, query.basis, query.key
         if not query.checked:
+            return _choose(self, *asked)
+        self.raise_failures(choices := _quick_choose(self, *asked))
+        failed = ((logp := budgets.at_hand(choices.logp)) != logp).any()
+        if not (failed and np.asarray(_ambiguous(self, situations.observations)).any()):
             return choices
-        self.raise_failures(choices)
-        if ((logp := budgets.at_hand(choices.logp)) != logp).any():
-            ambiguous = np.asarray(_ambiguous(self, situations.observations))
-            if ambiguous.any():
-                raise InputError(
-                    f"Candidate {ambiguous.argmax()} returns rows that are not negative and sum to about 1, so they "
-                    "could be probabilities or logits. Return ope.Categorical(probs=...) or "
-                    "ope.Categorical(logits=...)."
-                )
+        # A few rows of logits may look like probabilities by chance, so the log at large has most of the say.
+        seen = situations.observations
+        if query.typical is not None:
+            seen = jax.tree.map(lambda x, y: np.concatenate([x, y[: 1 + len(x) // 8]]), query.typical, seen)
+        if (ambiguous := np.asarray(_ambiguous(self, seen))).any():
+            raise InputError(
+                f"Candidate {ambiguous.argmax()} returns rows that are not negative and sum to about 1, so they "
+                "could be probabilities or logits. Return ope.Categorical(probs=...) or ope.Categorical(logits=...)."
+            )
+        self.raise_failures(choices := _quick_choose(self._settled(), *asked))
         return choices
+
+    def _settled(self) -> "Policies":
+        apply = self.apply
+        return Policies(
+            tuple(map(Settled, apply)) if isinstance(apply, tuple) else Settled(apply), self.params
+        )
 
     def raise_failures(self, results: PyTree) -> None:
         for function in self.apply if isinstance(self.apply, tuple) else ():
@@ -162,7 +171,7 @@ class Policies(Candidates):
             chosen = distribution_of(policy, situations._replace(observations=observations), None)
             return chosen.sample(seed=key).reshape(len(situations.actions), -1).astype(jnp.float32)
 
-        return _map_policies(draw, self, len(situations.actions), situations.observations)
+        return _map_policies(draw, self._settled(), len(situations.actions), situations.observations)
 
 
 def trial_situations(log: Fields) -> Situations:

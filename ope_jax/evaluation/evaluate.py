@@ -13,9 +13,9 @@ from ope_jax.evaluation.batches import LogLike, as_batches, read_if_needed
 from ope_jax.evaluation.check_and_count import CheckedLog, check_and_count
 from ope_jax.evaluation.estimator_choice import plan_estimates, wanted_estimators, wants_marginal
 from ope_jax.evaluation.explaining import explain
+from ope_jax.evaluation.groups import reduce_in_groups
 from ope_jax.evaluation.parts import parts_of_log
 from ope_jax.evaluation.progress import wants_progress
-from ope_jax.evaluation.reduction import reduce_log
 from ope_jax.evaluation.request import Bounds, Request, ask, candidate_names
 from ope_jax.evaluation.scoring import score_batches
 from ope_jax.inference.bounds import check_bounds
@@ -128,4 +128,4 @@ def _evidence(checked: CheckedLog, models: Models, names: list[str]) -> Evidence
     scored = score_batches(checked, models)
     agenda = plan_estimates(scored)
     with np.errstate(all="ignore"):  # what overflows or is undefined is caught by its verdict
-        return explain(reduce_log(scored, agenda), agenda, names)
+        return explain(reduce_in_groups(scored, agenda), agenda, names)

@@ -54,12 +54,13 @@ def reduce_log(log: ScoredLog, agenda: Agenda) -> Reduction:
     census, merge_hosts, limits = log.census, log.request.merge_hosts, return_limits(log)[0]
     headlines = [each for each in plan.estimators if each.name in agenda.possible]
     scales = {each.name: np.exp(scaled_value_of(each, totals, shares, log.gamma)[1]) for each in headlines}
-    keep = len(scales) > 1 and len(scales) * log.count * census.episodes <= budgets.KEPT_EPISODE_CELLS
+    room = budgets.KEPT_EPISODE_CELLS / (log.among * census.episodes)
+    keep = 1 < len(scales) <= room
     by_cluster = None if census.clusters is None else ClusterSums(census.clusters)
     summary, pairing, kept, broken = None, None, [], dict[int, Finding]()
     for tile, spread in spreads():
         summary, broken = (
-            _merged(summary, summarise_tile(tile, spread, limits, log.request.task.seed)),
+            _merged(summary, summarise_tile(tile, spread, limits, room, log.request.task.seed)),
             tile.scored.broken | broken,
         )
         if by_cluster:

@@ -33,6 +33,7 @@ class Scored(NamedTuple):
 class ScoredLog:
     checked: CheckedLog
     models: Models
+    among: int  # all the candidates, if these are a group; they share the room for what is kept
     kept: tuple[
         tuple[Batch, Scored], ...
     ] = ()  # the first parts of a log in memory, scored once for all passes
@@ -77,7 +78,11 @@ class ScoredLog:
         if batch.given:
             return batch, {}
         logp = batch.scores.logp
-        refused = {f.candidate for f in self.models.remarks.findings if f.verdict == Verdict.UNSUPPORTED}
+        refused = {
+            f.candidate - batch.scoring.first
+            for f in self.models.remarks.findings
+            if f.verdict == Verdict.UNSUPPORTED and f.candidate is not None
+        }
         found = {
             k: broken_finding(batch.steps, k, is_broken(logp[k]))
             for k in np.flatnonzero(~np.asarray((logp < np.inf).all(1))).tolist()
@@ -98,10 +103,10 @@ class ScoredLog:
         return given_inputs(batch.steps.behavior_logp, batch.scores, batch.steps.clusters is not None)
 
 
-def score_batches(checked: CheckedLog, models: Models) -> ScoredLog:
+def score_batches(checked: CheckedLog, models: Models, among: int = 0) -> ScoredLog:
     """A log in memory is scored now, as far as the budget allows; the rest, and a stream, on each pass."""
-    log, kept, size = ScoredLog(checked, models), [], 0
-    room = budgets.KEPT_SCORE_BYTES - budgets.CANDIDATE_BYTES * log.count
+    log, kept, size = ScoredLog(checked, models, among or checked.sample.count), [], 0
+    room = budgets.KEPT_SCORE_BYTES - budgets.CANDIDATE_BYTES * log.among
     if checked.batches.stream is None:
         for batch, scored in log.batches("scoring"):
             kept.append((batch, scored))

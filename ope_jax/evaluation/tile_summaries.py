@@ -5,7 +5,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ope_jax.core import budgets
 from ope_jax.core.arrays import Array, float64
 from ope_jax.core.checks import episode_place, require_within
 from ope_jax.estimators.block import Block
@@ -35,8 +34,9 @@ class EpisodeSummary(NamedTuple):
 
 
 def summarise_tile(
-    tile: Tile, spread: Spread, limits: tuple[float, float] | None, seed: int
+    tile: Tile, spread: Spread, limits: tuple[float, float] | None, share: float, seed: int
 ) -> EpisodeSummary:
+    """That `share` of the episodes go into the sample."""
     count, place = len(tile.episodes), episode_place(tile.steps)
     block = Block(tile.log._replace(behavior_logp=None))
     summary = EpisodeSummary(float64(spread.moments), float64(outcomes_of(block)))
@@ -54,7 +54,7 @@ def summarise_tile(
         )
         summary = summary._replace(margins=bounds.histograms(log_weight, returns, limits))
     sample = Sample(log_weight, logged, returns, weights, tile.steps.units[tile.episodes])
-    if (share := budgets.KEPT_EPISODE_CELLS / (len(log_weight) * tile.scored.census.episodes)) < 1:
+    if share < 1:
         kept = in_sample(tile.steps.ids[tile.episodes], share, seed)
         sample = Sample(*(x[..., kept] for x in sample))
     return summary._replace(samples=(sample,))

@@ -9,6 +9,7 @@ import numpy as np
 
 from ope_jax.candidates.batch import Batch, Scoring
 from ope_jax.candidates.score import kernel_bandwidth
+from ope_jax.core.blockwise import take_rows
 from ope_jax.core.checks import require_indices
 from ope_jax.core.errors import InputError
 from ope_jax.core.findings import COMPLETE_STATE, MODEL, NO_CONFOUNDING, Finding, Verdict, unassumed
@@ -25,6 +26,7 @@ from ope_jax.models.training import Training
 
 ModelOption: TypeAlias = Literal["auto"] | Training | Learner | Predictor | None
 MAX_CHOICES = 100_000
+TYPICAL = 128  # steps
 NO_Q = "Q was not fitted: there are too few independent episodes to cross-fit a network."
 
 ESTIMATED = unassumed(
@@ -171,8 +173,11 @@ def fit_models(sample: Batch, learners: Learners, task: Task, earlier: Models | 
 
 
 def with_choices(sample: Batch, seed: int, estimating: bool = False) -> Batch:
-    """With the number of discrete actions that the log shows, if that is needed and no candidate tells it."""
+    """With some typical observations, and the number of discrete actions if it is needed and no candidate tells it."""
     steps, scoring = sample.steps, replace(sample.scoring, seed=seed)
+    if sample.candidates.compiled:
+        at = np.random.default_rng(0).integers(len(steps.rewards), size=min(TYPICAL, len(steps.rewards)))
+        scoring = replace(scoring, typical=take_rows(steps.observations, at))
     whole = estimating and (np.asarray(steps.actions) % 1 == 0).all()  # discrete, whatever their type
     if not scoring.told_choices and (whole if sample.given else scoring.kinds[0].discrete):
         tables = [x for x in (steps.action_mask, steps.behavior_probs) if x is not None]

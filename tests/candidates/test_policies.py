@@ -276,3 +276,21 @@ def test_one_row_of_logits_that_sums_to_one_is_not_taken_for_probabilities():
         ope.evaluate(episodes, x, gamma=1, q=None).evidence.estimates.value["wis"] for x in (bare, named)
     )
     np.testing.assert_allclose(*found, 1e-6)
+
+
+def test_bare_logits_are_judged_by_the_log_and_not_by_a_small_batch():
+    rng = np.random.default_rng(0)
+
+    def episodes(logits):
+        count = len(logits)
+        fields = {"actions": rng.integers(2, size=(count, 1)), "observations": np.float32(logits)[:, None]}
+        return ope.Episodes(
+            rng.random((count, 1)), np.ones(count, int), np.full((count, 1), np.log(0.5)), **fields
+        )
+
+    usual, odd = episodes(rng.normal(size=(200, 2))), episodes([[0.3, 0.7], [0.6, 0.4]])
+    bare, named = (ope.Policies.from_functions([f]) for f in (lambda x: x, ope.Categorical))
+    found = (ope.evaluate([usual, odd], x, q=None).evidence.estimates.value["wis"] for x in (bare, named))
+    np.testing.assert_allclose(*found, 1e-6, equal_nan=False)
+    with pytest.raises(ope.InputError, match="could be probabilities or logits"):
+        ope.evaluate([episodes(np.zeros((200, 2))), odd], bare, q=None)

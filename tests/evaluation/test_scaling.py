@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
@@ -12,9 +13,10 @@ import pytest
 
 import ope_jax as ope
 from benchmarks.features import candidates_as
+from benchmarks.reports import differences
 from ope_jax.core import budgets, compiling
 from ope_jax.core.candidate_loop import map_candidates
-from ope_jax.evaluation import influence_sums
+from ope_jax.evaluation import groups, influence_sums
 from ope_jax.models.networks import trainer
 from tests.evaluation.test_evaluate import batches, exact, skewed_log
 from tests.models.test_fqe import TWO, coin_log
@@ -87,3 +89,23 @@ def test_a_sketch_stands_in_for_the_covariances_of_many_candidates(monkeypatch, 
         np.testing.assert_allclose(*(np.linalg.norm(rows(x), axis=1) for x in (sketch, whole)), tolerance)
     streamed = ope.evaluate(batches(*log, 60), gamma=0.9).evidence.factor
     np.testing.assert_allclose(streamed @ streamed.T, sketch @ sketch.T, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [("Tabular", {"return_bounds": (-50, 50)}), ("Tabular", {"continuing": True}), ("Policies", {"q": None})],
+)
+def test_groups_of_candidates_give_the_same_report(monkeypatch, form, options):
+    log, candidates = candidates_as(form, 29, 300, 6)
+    if form == "Policies":
+        candidates.params[1][[11, 28]] = np.nan
+    else:
+        log = replace(log, clusters=np.arange(300) // 2 if "continuing" in options else None)
+    monkeypatch.setattr(influence_sums, "SKETCH", 16)
+    monkeypatch.setattr(budgets, "TABLE_BLOCK_CELLS", 2**12)  # blocks that the groups cut across
+    run = partial(ope.evaluate, log, candidates, gamma=0.9, **options)
+    whole = run().to_dict()
+    monkeypatch.setattr(budgets, "KEPT_SCORE_BYTES", 0)
+    with patch.object(groups, "reduce_log", wraps=groups.reduce_log) as reduced:
+        assert not list(differences(whole, run().to_dict()))
+    assert {call.args[0].count for call in reduced.call_args_list} == {10}

@@ -48,21 +48,24 @@ class CountedQ:
 
     def annotate(self, batch: Batch) -> Batch:
         steps, logp, task = _renamed(batch.steps, self.states), batch.scores.logp, self.model.task
+        some = slice(batch.scoring.first, batch.scoring.first + batch.count)
+        model, failed = self.model.of(some), self.failed[some]
         if task.reused:
-            self._require_same(steps, logp)
-        fields = self.model.predict(steps, batch.score_type)
+            _require_same(model, failed, steps, logp)
+        fields = model.predict(steps, batch.score_type)
         if task.marginal and steps.behavior_logp is not None:
-            fields["log_marginal"] = self.model.log_marginal(steps, log_ratios(logp, steps))
+            fields["log_marginal"] = model.log_marginal(steps, log_ratios(logp, steps))
         for values in fields.values():
-            values[self.failed] = np.nan
+            values[failed] = np.nan
         return batch.with_scores(**fields)
 
-    def _require_same(self, steps: Steps, logp: Array) -> None:
-        """Refuse candidates that act unlike those it was solved for, in the states that it knows."""
-        known = np.flatnonzero(find(self.model.states, steps.observations) < len(self.model.states))
-        solved = self.model.probs[:, steps.observations[known], np.asarray(steps.actions, int)[known]]
-        if (np.abs(solved - np.exp(logp[:, known]))[~self.failed] > 100 * SAME).any():
-            raise InputError(OTHER_CANDIDATES)
+
+def _require_same(model: TabularModel, failed: np.ndarray, steps: Steps, logp: Array) -> None:
+    """Refuse candidates that act unlike those it was solved for, in the states that it knows."""
+    known = np.flatnonzero(find(model.states, steps.observations) < len(model.states))
+    solved = model.probs[:, steps.observations[known], np.asarray(steps.actions, int)[known]]
+    if (np.abs(solved - np.exp(logp[:, known]))[~failed] > 100 * SAME).any():
+        raise InputError(OTHER_CANDIDATES)
 
 
 def _tabulate(batch: Batch) -> tuple[np.ndarray, np.ndarray] | None:

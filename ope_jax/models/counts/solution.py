@@ -1,9 +1,11 @@
 """Exact fitted Q evaluation and marginal ratios for integer states, cross-fitted by episode."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Literal
 
+import jax
 import numpy as np
 
 from ope_jax.core import budgets
@@ -68,6 +70,17 @@ class TabularModel:
     @property
     def stationary(self) -> bool:
         return len(self.planner.tables) == 1 and (self.task.continuing or self.limit is None)
+
+    def of(self, some: slice) -> "TabularModel":
+        """For those of its candidates."""
+        blocks = []
+        for block in self.blocks:
+            start, stop = max(block.which.start, some.start), min(block.which.stop, some.stop)
+            if start < stop:
+                own = np.s_[..., start - block.which.start : stop - block.which.start]
+                arrays = jax.tree.map(itemgetter(own), (block.probs, block.values, block.ratios))
+                blocks.append(Solution(slice(start - some.start, stop - some.start), *arrays))
+        return replace(self, probs=self.probs[some], blocks=blocks)
 
     def _locate(self, steps: Steps) -> tuple[np.ndarray, np.ndarray, list[np.ndarray]]:
         """[T] each step's place among the states, and its fold; and the positions at each step."""
