@@ -1,7 +1,8 @@
-"""Running a compiled function over many steps, in blocks of one size."""
+"""Running a function over many rows, in blocks."""
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -43,3 +44,9 @@ def blockwise(
             for out, part in zip(jax.tree.leaves(whole), jax.tree.leaves(found), strict=True):
                 out[:, at] = part[:, : len(at)]
     return whole
+
+
+def in_cache(job: Callable[[slice], Any], shape: tuple[int, ...]) -> np.ndarray:
+    """[results, K] from `job` on a few rows of [K, n] arrays at a time: NumPy is slow on large intermediates."""
+    few = max(1, budgets.CACHED_CELLS // max(shape[1], 1))
+    return np.concatenate([job(slice(first, first + few)) for first in range(0, shape[0], few)], 1)

@@ -1,17 +1,20 @@
 """What comparisons need of the influence terms: their sums by cluster, and their products between candidates."""
 
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import iadd
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ope_jax.core import budgets
 from ope_jax.core.arrays import hash_ids
+from ope_jax.core.blockwise import in_cache
 from ope_jax.estimators.auxiliary import LOGGED
 from ope_jax.estimators.moments import Moments, merge_moments, moments
 from ope_jax.evaluation.tiles import Tile
 
 SKETCH = 2048  # columns that stand in for the episodes, where there are over half as many candidates
+COLUMNS = 4096  # multiplied at once, in cache
 
 Influence: TypeAlias = dict[str, Any]  # by quantity, [K, episodes or clusters]
 
@@ -33,9 +36,7 @@ def pair(
     logged = influence[LOGGED.name][0]
 
     def gains(terms: np.ndarray, scale: np.ndarray) -> Moments:
-        few = max(1, budgets.CACHED_CELLS // len(logged))
-        each = (_scaled(terms[k : k + few], scale[k : k + few]) - logged for k in range(0, len(terms), few))
-        return Moments(*np.concatenate(list(map(moments, each)), 1))
+        return Moments(*in_cache(lambda k: moments(_scaled(terms[k], scale[k]) - logged), terms.shape))
 
     found = {name: gains(influence[name], scale) for name, scale in scales.items()}
     return Pairing(found, products(influence, scales, headlines, places))
@@ -49,15 +50,21 @@ def products(
     Where that would be too large, the terms are added into a few columns with random signs. Those have the same
     products: exactly if each term has its own column, and else with standard errors right to about 2%.
     """
-    stack = np.empty((len(headlines) + 1, influence[LOGGED.name].shape[1]))
-    stack[-1] = influence[LOGGED.name][0]
-    for name in set(headlines):
-        leading = np.flatnonzero(np.array(headlines) == name)
-        stack[leading] = _scaled(influence[name][leading], scales[name][leading])
-    if len(stack) <= SKETCH // 2:
-        return stack @ stack.T
-    sketch, signs = np.zeros((len(stack), SKETCH)), 1.0 - 2 * (hash_ids(places, 0) & 1)
-    for row, terms in zip(sketch, stack, strict=True):
+    logged = influence[LOGGED.name][0]
+    leading = {name: np.flatnonzero(np.array(headlines) == name) for name in set(headlines)}
+
+    def stacked(some: slice) -> np.ndarray:
+        stack = np.empty((len(headlines) + 1, len(logged[some])))
+        stack[-1] = logged[some]
+        for name, rows in leading.items():
+            stack[rows] = _scaled(influence[name][rows, some], scales[name][rows])
+        return stack
+
+    if len(headlines) < SKETCH // 2:
+        stacks = (stacked(slice(first, first + COLUMNS)) for first in range(0, len(logged), COLUMNS))
+        return reduce(iadd, (stack @ stack.T for stack in stacks))
+    sketch, signs = np.zeros((len(headlines) + 1, SKETCH)), 1.0 - 2 * (hash_ids(places, 0) & 1)
+    for row, terms in zip(sketch, stacked(slice(None)), strict=True):
         row[:] = np.bincount(places % SKETCH, signs * terms, SKETCH)
     return sketch
 

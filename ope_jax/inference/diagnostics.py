@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ope_jax.core.blockwise import in_cache
 from ope_jax.core.findings import Finding, Verdict
 from ope_jax.estimators.auxiliary import EXCESS_RATIO, MODEL_GAP
 from ope_jax.estimators.importance import LAST, STEP
@@ -25,12 +26,13 @@ def weight_diagnostics(reduced: Reduced, sample: Sample, episodes: int, longest:
     """[K, ...] each. A row's weight is included, relative to the mean row weight."""
     last = reduced.totals[LAST.name]
     log_mean_row = np.log(episode_count(reduced.totals) / episodes)
-    ordered = np.sort(sample.log_weights, 1)
-    ranks = np.ceil(np.array(QUANTILES) * ordered.shape[1]).astype(int) - 1
+    logs = sample.log_weights
+    ranks = np.ceil(np.array(QUANTILES) * logs.shape[1]).astype(int) - 1
+    quantiles = in_cache(lambda k: np.sort(logs[k], 1)[:, ranks].T, logs.shape).T
     found = {
         "max_weight": np.exp(last.shift[:, 0] - log_mean_row),
         "max_weight_share": 1 / last.weight[:, 0],
-        "weight_quantiles": np.exp(ordered[:, ranks] - log_mean_row[:, None]),
+        "weight_quantiles": np.exp(quantiles - log_mean_row[:, None]),
         "ess_by_step": effective_size(reduced.totals[STEP.name])[:, :longest],
     }
     infinite = is_infinite(last.shift[:, 0])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ope_jax.core.arrays import Array, divide
+from ope_jax.core.blockwise import in_cache
 from ope_jax.core.findings import Verdict
 from ope_jax.estimators.auxiliary import LOGGED
 from ope_jax.inference import intervals
@@ -53,6 +54,12 @@ def joint_quantile(noise: np.ndarray, confidence: float) -> float:
     if (1 - confidence) * len(noise) < 20:  # too far out in the tail to simulate
         return independent
     return float(np.clip(np.quantile(np.abs(noise).max(1), confidence), alone, independent))
+
+
+def _as_shares(log_weights: np.ndarray) -> np.ndarray:
+    shares = np.empty(log_weights.shape, np.float32)  # in place: fresh pages cost more than the arithmetic
+    np.exp(np.subtract(log_weights, log_weights.max(-1, keepdims=True), out=shares), out=shares)
+    return np.divide(shares, shares.sum(-1, keepdims=True), out=shares)
 
 
 def _squares(x: np.ndarray) -> np.ndarray:
@@ -119,8 +126,7 @@ class Selection:
         sample = self.evidence.sample
         if sample is None:
             return np.ones((len(self.values), 1)), np.ones(1)
-        own, logged = (np.exp(x - x.max(-1, keepdims=True), dtype=np.float32) for x in sample[:2])
-        return own / own.sum(1, keepdims=True), logged / logged.sum()
+        return _as_shares(sample.log_weights), _as_shares(sample.logged_log_weights)
 
     @cached_property
     def _gain(self) -> Measured:
@@ -129,15 +135,19 @@ class Selection:
         value = self.values - evidence.measured[LOGGED.name].value[0]
         found = intervals.measure(value, evidence.headline(evidence.gains), np.float64(evidence.units))
         ours, base = evidence.headline(evidence.leverage), evidence.leverage[LOGGED.name]
-        moved, sampled = own - logged, len(logged) / evidence.episodes
+
+        def extremes(moved: np.ndarray) -> tuple[np.ndarray, ...]:
+            return moved.max(1), moved.min(1), _squares(moved)
+
+        most, least, moved_squares = in_cache(lambda some: extremes(own[some] - logged), own.shape)
 
         def realised(step: np.ndarray, last: np.ndarray) -> np.ndarray:
             # Rewards come before the last step too, when less of the weight has moved.
             return np.where(np.abs(last) > 1e-6 * logged.max(), divide(step, last), 1).clip(0)
 
-        raised = moved.max(1) * realised(ours.largest - base.largest, own.max(1) - logged.max())
-        lowered = -moved.min(1) * sampled
-        squares = _squares(moved) * realised(
+        raised = most * realised(ours.largest - base.largest, own.max(1) - logged.max())
+        lowered = -least * (len(logged) / evidence.episodes)
+        squares = moved_squares * realised(
             ours.inverse_size - base.inverse_size, _squares(own) - _squares(logged)
         )
         leverage = Leverage(
