@@ -40,7 +40,10 @@ class StepDistributions(Candidates):
         try:
             full = self._in_full(lead)
             trial = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct((TRIAL_BATCH, *x.shape[1 + len(lead) :]), x.dtype), full
+                lambda x: jax.ShapeDtypeStruct(
+                    (TRIAL_BATCH, *x.shape[1 + len(lead) :]), jax.dtypes.canonicalize_dtype(x.dtype)
+                ),
+                full,
             )
             situations = trial_situations(log)
             return [

@@ -41,7 +41,7 @@ def test_scratch_does_not_grow_with_the_steps():
         run = jax.jit(lambda *given: ope.estimate(*given, gamma=0.9, estimators=["wpdis"]))
         return run.lower(*shaped).compile().memory_analysis().temp_size_in_bytes
 
-    log = log_with_ratios(0, count=101, horizon=200, candidates=1)
+    log = jax.device_put(log_with_ratios(0, count=101, horizon=200, candidates=1))
     assert scratch(4000) < 4000 * 200 * 4  # less than one array of the steps
 
 
