@@ -52,6 +52,11 @@ class Plan:
         return frozenset(part.weights.name for part in self.parts) - {ROWS.name}
 
     @property
+    def per_step(self) -> frozenset[str]:
+        """The weights that have a column for each step."""
+        return frozenset(part.weights.name for part in self.parts if part.weights.per_step)
+
+    @property
     def blends(self) -> tuple[Estimator, ...]:
         return tuple(estimator for estimator in self.estimators if estimator.blend)
 

@@ -46,13 +46,12 @@ def reduce_in_groups(log: ScoredLog, agenda: Agenda) -> Reduction:
         return joined([*(x[:-1] for x in sketches[:-1]), sketches[-1]])
 
     found = list(reduced_with(agenda.first_headlines))
-    per_step = {part.weights.name for part in agenda.plan.parts if part.weights.per_step}
     width = max(sums.shift.shape[-1] for each in found for sums in each.reduced.totals.values())
     reduced, episodes = found[0].reduced, found[0].episodes
     shares, moments, uncovered = joined(
         [(x.reduced.shares, x.reduced.moments, x.reduced.uncovered) for x in found]
     )
-    totals = joined([widen_totals(each.reduced.totals, width, per_step) for each in found])
+    totals = joined([widen_totals(each.reduced.totals, width, agenda.plan.per_step) for each in found])
     samples = tuple(
         sample._replace(log_weights=joined([each.episodes.samples[0].log_weights for each in found]))
         for sample in episodes.samples
@@ -74,7 +73,7 @@ def reduce_in_groups(log: ScoredLog, agenda: Agenda) -> Reduction:
 
 
 def _groups(log: ScoredLog) -> list[slice]:
-    """None if the log is all scored already, would have to be read again, or has models that cannot be split."""
+    """Empty if the log is all scored already, would have to be read again, or has models that cannot be split."""
     count, sample = log.count // (influence_sums.SKETCH // 2), log.checked.sample
     held = sum(len(batch.steps.rewards) for batch, _ in log.kept) == log.census.steps
     stacked = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(sample.candidates)} == {(log.count,)}

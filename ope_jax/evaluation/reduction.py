@@ -106,11 +106,10 @@ def _first_passes(log: ScoredLog, plan: Plan) -> tuple[ScoredLog, Totals, dict[s
     del first  # or its scores would be held through all the passes
     totals, census = merged_totals(log, dispatch(_first_pass, plan, tiles))
     log = replace(log, checked=log.checked.counted(census))
-    per_step = {part.weights.name for part in plan.parts if part.weights.per_step}
 
     def widened(chosen: np.ndarray) -> Totals:
         """With columns enough for any tile's padding, in few sizes, since each size is a compilation."""
-        return widen_totals(_rows(totals, chosen), 1 << (2 * census.longest + 8).bit_length(), per_step)
+        return widen_totals(_rows(totals, chosen), 1 << (2 * census.longest + 8).bit_length(), plan.per_step)
 
     shares = _shares(log, plan, totals, widened) if plan.blends else {}
 
